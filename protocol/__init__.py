@@ -1,0 +1,1 @@
+"""What trainers, nodes and workers agree on. Importing it does not load torch."""

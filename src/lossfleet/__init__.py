@@ -1,0 +1,1 @@
+"""Per-sample PyTorch losses, layers and tasks on a fleet of CPU workers."""
