@@ -1,0 +1,63 @@
+"""The errors that a fleet raises."""
+
+from typing import Any
+
+
+class FleetError(RuntimeError):
+    """The base of every error that comes from a fleet rather than from a wrong argument."""
+
+
+class SampleError(FleetError):
+    """One sample failed. The text holds the cause, with the worker's traceback if there is one.
+
+    Attributes:
+        index: the sample's position in the batch. With several batch dimensions, its position
+            once they are flattened.
+    """
+
+    def __init__(self, message: str, index: int) -> None:
+        super().__init__(message)
+        self.index = index
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.args[0], self.index)
+
+
+class WorkerCrashError(SampleError):
+    """The sample killed its worker ``retries + 1`` times. Names the signal or the exit code."""
+
+
+class SampleTimeoutError(SampleError):
+    """The sample ran for longer than ``timeout``."""
+
+
+class ConnectError(FleetError):
+    """No node could be reached. Names each address and its cause."""
+
+
+class AuthenticationError(ConnectError):
+    """The trainer and the node do not hold the same key."""
+
+
+class ProtocolError(FleetError):
+    """A message is not well formed."""
+
+
+class VersionError(ProtocolError):
+    """A message is of another protocol version."""
+
+    def __init__(self, theirs: int, ours: int) -> None:
+        super().__init__(f"the peer speaks protocol version {theirs}, and this side {ours}")
+        self.theirs = theirs
+
+
+for _public in (
+    FleetError,
+    SampleError,
+    WorkerCrashError,
+    SampleTimeoutError,
+    ConnectError,
+    AuthenticationError,
+):
+    # Tracebacks then show the name that an `except` clause needs.
+    _public.__module__ = "lossfleet"

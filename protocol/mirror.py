@@ -1,0 +1,135 @@
+"""What a pickled program calls while it loads, to rebuild the user's code on a worker.
+
+The user's own modules are never imported there. Each is mirrored by an empty module that gets
+just the names that the program reads. A trainer's mirrors and classes are the same objects in
+all its programs, so that `isinstance` and enums agree between a call and a handle. Each program
+therefore records what it puts in them, and `Scope.enter` puts that back when its turn comes.
+"""
+
+import contextvars
+import functools
+import marshal
+import sys
+import types
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from .trees import Tree
+
+
+class Mirrors:
+    """One trainer's modules and classes."""
+
+    def __init__(self) -> None:
+        self.modules: dict[tuple[str, int], types.ModuleType] = {}
+        self.classes: weakref.WeakValueDictionary[str, type] = weakref.WeakValueDictionary()
+
+
+class Scope:
+    """What one program put in the mirrors. `leaf` gives the tensors that were lifted out."""
+
+    def __init__(self, mirrors: Mirrors, leaf: Callable[[Tree], Any]) -> None:
+        self.mirrors, self.leaf = mirrors, leaf
+        self.modules: dict[str, types.ModuleType] = {}
+        self.imports: set[str] = set()
+        self._steps: list[Callable[[], object]] = []
+
+    def do(self, step: Callable[[], object]) -> None:
+        step()
+        self._steps.append(step)
+
+    def enter(self) -> None:
+        for step in self._steps:
+            step()
+
+
+loading: contextvars.ContextVar[Scope] = contextvars.ContextVar("loading")
+
+
+class Installed:
+    """The mirrors that stand in `sys.modules` now, where imports, pickle and numba look."""
+
+    def __init__(self) -> None:
+        self._replaced: dict[str, types.ModuleType | None] = {}
+
+    def add(self, modules: dict[str, types.ModuleType]) -> None:
+        for name in modules:
+            self._replaced.setdefault(name, sys.modules.get(name))
+        sys.modules.update(modules)
+
+    def clear(self) -> None:
+        while self._replaced:
+            name, module = self._replaced.popitem()
+            if module is None:
+                sys.modules.pop(name, None)
+            else:
+                sys.modules[name] = module
+
+
+def lifted(leaf: Tree) -> Any:
+    return loading.get().leaf(leaf)
+
+
+def own_module(name: str, identity: int, importable: bool, basics: dict[str, Any]) -> Any:
+    scope = loading.get()
+    module = scope.mirrors.modules.get((name, identity))
+    if module is None:
+        module = scope.mirrors.modules[name, identity] = types.ModuleType(name)
+        vars(module).update(basics, __getattr__=functools.partial(_not_sent, name))
+    if importable:
+        scope.modules[name] = module
+    return module
+
+
+def _not_sent(module: str, name: str) -> Any:
+    raise AttributeError(
+        f"module {module!r} has no attribute {name!r} on the worker. Only the names that the code "
+        "spells out travel with your own modules, and only if they can be pickled. Pass the value "
+        "as a keyword, or build it on the workers with fleet.per_worker."
+    )
+
+
+def set_globals(module: types.ModuleType, values: dict[str, Any]) -> None:
+    loading.get().do(functools.partial(vars(module).update, values))
+
+
+def mark_imported(names: list[str]) -> None:
+    loading.get().imports.update(names)
+
+
+def function(code: bytes, module: Any, cells: tuple[types.CellType, ...] | None) -> Any:
+    return types.FunctionType(marshal.loads(code), vars(module), closure=cells)
+
+
+def fill_function(target: types.FunctionType, state: tuple[Any, ...]) -> None:
+    attributes, module, values = state
+    for name, value in attributes.items():
+        setattr(target, name, value)
+    if values:
+        set_globals(module, values)
+
+
+def cached_function(target: Callable[..., Any], maxsize: int | None, typed: bool) -> Any:
+    return functools.lru_cache(maxsize, typed)(target)
+
+
+def own_class(identity: str, make: Callable[..., type], arguments: tuple[Any, ...]) -> type:
+    classes = loading.get().mirrors.classes
+    cls = classes.get(identity)
+    if cls is None:
+        cls = classes[identity] = make(*arguments)
+    return cls
+
+
+def fill_class(cls: type, state: tuple[Callable[[type, Any], object], Any]) -> None:
+    fill, attributes = state
+    loading.get().do(functools.partial(fill, cls, attributes))
+
+
+def cell() -> types.CellType:
+    return types.CellType()
+
+
+def fill_cell(target: types.CellType, state: tuple[Any]) -> None:
+    target.cell_contents = state[0]

@@ -1,0 +1,51 @@
+"""What only Linux offers, each with its portable stand-in.
+
+``LOSSFLEET_PORTABLE=1`` takes the portable path on Linux too, so that it can be tested there.
+"""
+
+import contextlib
+import ctypes
+import mmap
+import os
+import signal
+import sys
+import tempfile
+import threading
+import time
+
+
+def _linux() -> bool:
+    return sys.platform == "linux" and os.environ.get("LOSSFLEET_PORTABLE") != "1"
+
+
+def anonymous_file() -> int:
+    """A descriptor for shared memory. It has no name, so it cannot leak or fill /dev/shm."""
+    if _linux():
+        return os.memfd_create("lossfleet")
+    with tempfile.TemporaryFile(prefix="lossfleet-") as file:
+        return os.dup(file.fileno())
+
+
+def release_pages(mapping: mmap.mmap, offset: int, size: int) -> None:
+    """Gives pages back to the system. Elsewhere they belong to a file, and are paged out."""
+    if _linux():
+        # Some sandboxed kernels lack this advice; the pages then stay until the fleet closes.
+        with contextlib.suppress(OSError):
+            mapping.madvise(mmap.MADV_REMOVE, offset, size)
+
+
+def die_with_parent(parent: int) -> None:
+    """Ends this process when `parent`, which must have one thread, ends."""
+    if _linux():
+        set_parent_death_signal = 1
+        ctypes.CDLL(None).prctl(set_parent_death_signal, signal.SIGKILL)
+        if os.getppid() != parent:
+            os._exit(1)
+        return
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.5)
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()

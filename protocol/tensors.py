@@ -1,0 +1,55 @@
+"""Views CPU tensors as NumPy arrays and back, for every dtype. Loads torch on first use."""
+
+from __future__ import annotations
+
+import functools
+from typing import TYPE_CHECKING
+
+from .codec import Array
+from .errors import ProtocolError
+
+if TYPE_CHECKING:
+    import torch
+
+# NumPy has none of these, so their bits travel as integers of the same width.
+_FOREIGN = ("bfloat16", "complex32", "float8", "float4")
+
+
+@functools.cache
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+@functools.cache
+def dtype_named(name: str) -> torch.dtype:
+    import torch
+
+    dtype = vars(torch).get(name)
+    if not isinstance(dtype, torch.dtype):
+        raise ProtocolError(f"{name!r} is not a dtype of this version of torch")
+    return dtype
+
+
+@functools.cache
+def _carrier(dtype: torch.dtype) -> torch.dtype:
+    if dtype_name(dtype).startswith(_FOREIGN):
+        return dtype_named(f"int{8 * dtype.itemsize}")
+    return dtype
+
+
+def to_array(tensor: torch.Tensor) -> Array:
+    """The tensor's own elements, without a copy unless it is a conjugate or negated view."""
+    carrier = _carrier(tensor.dtype)
+    if carrier is not tensor.dtype:
+        tensor = tensor.detach().resolve_conj().resolve_neg().view(carrier)
+    return tensor.numpy(force=True)
+
+
+def to_tensor(array: Array, name: str | None = None) -> torch.Tensor:
+    """A tensor on the array's memory. `name` is the dtype that `to_array` was given."""
+    import torch
+
+    tensor = torch.from_numpy(array)
+    if name is not None and name.startswith(_FOREIGN):
+        return tensor.view(dtype_named(name))
+    return tensor
