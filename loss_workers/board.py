@@ -1,0 +1,67 @@
+"""Where each worker records what it runs, in memory that its supervisor reads.
+
+The supervisor needs no help from the worker to read it, so it can blame one sample even when
+that sample crashed the process or holds the GIL.
+"""
+
+import mmap
+import time
+
+from ..protocol.messages import NO_SAMPLE
+
+_READY, _CHUNK, _SAMPLE, _DEADLINE, _CANCELLED = range(5)
+
+
+class Board:
+    """One worker's record. Make it before the fork."""
+
+    def __init__(self) -> None:
+        self._cells = memoryview(mmap.mmap(-1, 64)).cast("q")
+        self._cells[_SAMPLE] = NO_SAMPLE
+
+    # The worker writes these.
+
+    def report_ready(self) -> None:
+        self._cells[_READY] = 1
+
+    def take(self, chunk: int) -> None:
+        """0 for none."""
+        self._cells[_CHUNK] = chunk
+
+    def begin(self, sample: int, timeout: float | None) -> None:
+        self._cells[_SAMPLE] = sample
+        if timeout is not None:
+            self._cells[_DEADLINE] = time.monotonic_ns() + int(min(timeout, 1e9) * 1e9)
+
+    def end(self) -> None:
+        self._cells[_DEADLINE] = 0
+        self._cells[_SAMPLE] = NO_SAMPLE
+
+    def cancelled(self) -> bool:
+        return self._cells[_CANCELLED] == self._cells[_CHUNK] != 0
+
+    # The supervisor uses these.
+
+    def cancel(self, chunk: int) -> None:
+        self._cells[_CANCELLED] = chunk
+
+    @property
+    def ready(self) -> bool:
+        return bool(self._cells[_READY])
+
+    @property
+    def chunk(self) -> int:
+        return self._cells[_CHUNK]
+
+    @property
+    def sample(self) -> int:
+        return self._cells[_SAMPLE]
+
+    def overdue(self, now_ns: int) -> tuple[int, int] | None:
+        """The chunk and the sample, if that sample is past its deadline."""
+        deadline = self._cells[_DEADLINE]
+        if not 0 < deadline < now_ns:
+            return None
+        found = self.chunk, self.sample
+        # The worker may have moved on between the reads.
+        return found if self._cells[_DEADLINE] == deadline else None

@@ -1,0 +1,118 @@
+"""Gathers the results of a chunk's samples into one reply, in shared memory where it can."""
+
+import math
+from collections.abc import Container
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..protocol.codec import Array
+from ..protocol.memory import Space
+from ..protocol.tensors import dtype_name, to_array
+from ..protocol.work import AUTOGRAD, LAYER, LOSS, VALUE, Call, Results
+from .gradients import Gradients
+from .outputs import Output
+
+
+class Collector:
+    """Copies what it is given at once: fn may reuse the memory for its next sample."""
+
+    def __init__(self, call: Call, count: int, rows: Container[str], space: Space | None) -> None:
+        self._call, self._count, self._rows, self._space = call, count, rows, space
+        self.results = Results(outputs=[None] * count if call.order == 0 else [])
+        self._filled: dict[str, list[int]] = {}
+        self._sums: dict[str, torch.Tensor] = {}
+        self._sparse: dict[str, list[torch.Tensor]] = {}
+
+    def add_output(self, position: int, output: Output) -> None:
+        results, call = self.results, self._call
+        results.outputs[position] = output.tree
+        if call.kind == LOSS:
+            value = output.values.get(VALUE)
+            if value is not None:
+                if (name := dtype_name(value.dtype)) not in results.dtypes:
+                    results.dtypes.append(name)
+                if value.requires_grad and not call.eager:
+                    results.attached.setdefault(VALUE, []).append(position)
+            return
+        stack = call.kind == LAYER and call.settings["stack"]
+        for key, value in output.values.items():
+            self._put(position, key, _array(value), stack)
+            if call.kind == LAYER and value.requires_grad:
+                results.attached.setdefault(key, []).append(position)
+
+    def add_redone(self, position: int, output: Output) -> None:
+        values = {VALUE: np.array(output.tree)} if self._call.kind == LOSS else output.values
+        self.results.redone[position] = {
+            key: _array(value).copy() for key, value in values.items() if self._is_weighed(value)
+        }
+
+    def _is_weighed(self, value: Any) -> bool:
+        if not isinstance(value, torch.Tensor):
+            return True
+        if self._call.source == AUTOGRAD:
+            return value.requires_grad
+        return value.is_floating_point() or value.is_complex()
+
+    def add_gradients(self, position: int, gradients: Gradients) -> None:
+        call = self._call
+        for key, gradient in gradients.items():
+            if key in call.shared or key in call.cotangents:
+                self._add_to_sum(key, gradient)
+            else:
+                dense = gradient.to_dense() if getattr(gradient, "is_sparse", False) else gradient
+                self._put(position, key, _array(dense), key[0] == "r" or key in self._rows)
+
+    def finish(self) -> Results:
+        results = self.results
+        for key, filled in self._filled.items():
+            if len(filled) < self._count:
+                results.rows[key][np.setdiff1d(np.arange(self._count), filled)] = 0
+        for key, pieces in self._sparse.items():
+            total = torch.sparse_coo_tensor(
+                torch.cat([piece._indices() for piece in pieces], 1),
+                torch.cat([piece._values() for piece in pieces]),
+                pieces[0].shape,
+                check_invariants=False,
+            ).coalesce()
+            if key in self._sums:
+                self._sums[key].add_(total)
+            else:
+                results.sums[key] = [to_array(total.indices()), to_array(total.values())]
+        results.sums.update({key: to_array(total) for key, total in self._sums.items()})
+        return results
+
+    def _add_to_sum(self, key: str, gradient: torch.Tensor) -> None:
+        if gradient.is_sparse:
+            self._sparse.setdefault(key, []).append(gradient.detach())
+        elif key in self._sums:
+            self._sums[key].add_(gradient)
+        else:
+            self._sums[key] = torch.from_numpy(self._copy(to_array(gradient)))
+
+    def _put(self, position: int, key: str, array: Array, as_row: bool) -> None:
+        results = self.results
+        if as_row:
+            rows = results.rows.get(key)
+            if rows is None:
+                rows = results.rows[key] = self._empty((self._count, *array.shape), array.dtype)
+                self._filled[key] = []
+            if rows.shape[1:] == array.shape and rows.dtype == array.dtype:
+                rows[position] = array
+                self._filled[key].append(position)
+                return
+        results.singles.setdefault(position, {})[key] = self._copy(array)
+
+    def _copy(self, array: Array) -> Array:
+        copy = self._empty(array.shape, array.dtype)
+        copy[...] = array
+        return copy
+
+    def _empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+        room = self._space.take(math.prod(shape) * dtype.itemsize) if self._space else None
+        return np.empty(shape, dtype) if room is None else np.ndarray(shape, dtype, room)
+
+
+def _array(value: Any) -> Array:
+    return to_array(value) if isinstance(value, torch.Tensor) else np.asarray(value)

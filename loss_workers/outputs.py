@@ -1,0 +1,103 @@
+"""Checks what fn returned, and takes it apart into a tree and its tensors."""
+
+import numbers
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..protocol import trees
+from ..protocol.tensors import dtype_name, dtype_named
+from ..protocol.trees import ARRAY, SPARSE, TENSOR, Tree
+from ..protocol.work import LAYER, LOSS, RETURNED, VALUE, Call
+from .complaint import Complaint, describe
+
+_NOT_STACKED: frozenset[type] = frozenset({type(None), str})
+_WIDER = {torch.float16: torch.float32, torch.bfloat16: torch.float32}
+
+
+@dataclass(slots=True)
+class Output:
+    returned: Any
+    tree: Tree  # for a loss, its value
+    values: dict[str, Any]  # tensors, still attached; a task's may be arrays
+    gradient: Any = None  # what came with the value under grad="returned"
+
+
+def take_apart(call: Call, returned: Any) -> Output:
+    if call.kind == LOSS:
+        return _loss(call, returned)
+    values: dict[str, Any] = {}
+
+    def leaf(value: Any) -> Tree:
+        key = f"o{len(values)}"
+        if call.kind == LAYER:
+            value = _as_tensor(value, call)
+            # The trainer narrows it again, where autograd can see that.
+            values[key] = value.to(_WIDER.get(value.dtype, value.dtype))
+            return [TENSOR, key, dtype_name(value.dtype)]
+        if isinstance(value, torch.Tensor):
+            if value.layout != torch.strided:
+                value = value.detach().to_sparse_coo().coalesce()
+                return [SPARSE, [leaf(value.indices()), leaf(value.values())], list(value.shape)]
+            values[key] = value
+            return [TENSOR, key, dtype_name(value.dtype)]
+        if trees.is_plain_array(value):
+            values[key] = value
+            return [ARRAY, key]
+        if isinstance(value, (np.str_, np.bytes_)):
+            return value.item()
+        raise Complaint(
+            f"fn returned a value of type {_full_name(value)}, which is not plain data. Return "
+            "numbers, strings, bytes, None, arrays, tensors, and lists, tuples and dicts of them."
+        )
+
+    scalars = _NOT_STACKED if call.kind == LAYER else trees.SCALARS
+    try:
+        return Output(returned, trees.lift(returned, leaf, scalars=scalars), values)
+    except trees.TooDeep as error:
+        raise Complaint(f"fn's result cannot travel: {error}.") from None
+
+
+def _loss(call: Call, returned: Any) -> Output:
+    value, gradient = returned, None
+    if call.source == RETURNED:
+        if not isinstance(returned, (tuple, list)) or len(returned) != 2:
+            raise Complaint(
+                f'fn returned {describe(returned)}; with grad="returned" it must return '
+                "(value, gradient)."
+            )
+        value, gradient = returned
+    if isinstance(value, torch.Tensor):
+        if value.numel() == 1 and not value.is_complex():
+            scalar = value.reshape(()) if value.ndim else value
+            return Output(returned, float(value.item()), {VALUE: scalar}, gradient)
+    elif isinstance(value, (float, numbers.Real, np.bool_)):
+        return Output(returned, float(value), {}, gradient)
+    elif isinstance(value, np.ndarray) and value.size == 1 and value.dtype.kind in "biuf":
+        return Output(returned, float(value.item()), {}, gradient)
+    pair = isinstance(value, tuple) and len(value) == 2 and call.source != RETURNED
+    hint = 'For (value, gradient), pass grad="returned".' if pair else "Sum it, or use fleet.layer."
+    raise Complaint(f"fn returned {describe(value)}; a loss must be one real scalar. {hint}")
+
+
+def _as_tensor(value: Any, call: Call) -> torch.Tensor:
+    if isinstance(value, torch.Tensor) and value.layout == torch.strided:
+        return value
+    if type(value) is float:
+        return torch.tensor(value, dtype=dtype_named(call.settings["dtype"]))
+    if isinstance(value, (np.ndarray, np.generic, numbers.Number)):
+        array = np.array(value, order="C")
+        if array.dtype.kind in "biufc":
+            return torch.from_numpy(array)
+    raise Complaint(
+        f"fn returned a value of type {_full_name(value)}; a layer must return dense tensors, "
+        "arrays or numbers, or a tuple or dict of them."
+    )
+
+
+def _full_name(value: Any) -> str:
+    kind = type(value)
+    name = f"{kind.__module__}.{kind.__qualname__}".removeprefix("builtins.")
+    return f"{name} of dtype {value.dtype}" if isinstance(value, np.ndarray) else name

@@ -1,0 +1,102 @@
+"""Asks nodes how they are, and draws the answers."""
+
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import zmq
+from rich.table import Table
+from rich.text import Text
+
+from ..protocol import addresses, link, messages, sockets
+from ..protocol.addresses import Address, Source
+from ..protocol.errors import AuthenticationError, FleetError, VersionError
+from ..protocol.keys import Key
+from ..protocol.messages import Hello, Roster
+
+_PATIENCE_MS = 3000
+_COLUMNS = {
+    "workers": "workers",
+    "busy": "busy",
+    "queued": "queued",
+    "trainers": "trainers",
+    "samples_per_second": "samples/s",
+    "restarts": "restarts",
+}
+
+
+def survey(sources: list[Source], key: Key) -> list[dict[str, Any]]:
+    """One entry for each node, with ``"error"`` set if it did not answer."""
+    named: list[Address] = []
+    entries: list[dict[str, Any]] = []
+    for source in sources:
+        found = addresses.announced(source) if isinstance(source, Path) else [source]
+        named += found
+        if not found:
+            entries.append({"address": f"dir:{source}", "error": "no node is announced there"})
+    with zmq.Context() as context, ThreadPoolExecutor(32) as pool:
+        for answers in pool.map(lambda each: _ask_all(context, each, key), dict.fromkeys(named)):
+            entries += answers
+    return list({entry.get("node", entry["address"]): entry for entry in entries}.values())
+
+
+def _ask_all(context: sockets.Context, address: Address, key: Key) -> list[dict[str, Any]]:
+    try:
+        endpoints = addresses.resolve(address)
+    except ValueError as error:
+        return [{"address": str(address), "error": str(error)}]
+    entries = [_ask(context, endpoint, key) for endpoint in endpoints]
+    # A machine with both kinds of IP address has answered if it did so on one kind.
+    alive = {"[" in entry["address"] for entry in entries if not entry["error"]}
+    return [entry for entry in entries if not alive or ("[" in entry["address"]) in alive]
+
+
+def _ask(
+    context: sockets.Context, endpoint: Address, key: Key, again: bool = True
+) -> dict[str, Any]:
+    connection = link.Connection(context, endpoint, key, link.session_name())
+    try:
+        sockets.send(connection.socket, Hello(trainer=False))
+        readable = zmq.select([connection.socket, connection.monitor], [], [], _PATIENCE_MS / 1000)[
+            0
+        ]
+        if connection.socket not in readable:
+            raise link.diagnose(endpoint, key)
+        roster = messages.decode(sockets.receive(connection.socket))
+        if not isinstance(roster, Roster):
+            raise FleetError("it did not answer with its status")
+    except FleetError as error:
+        if again and isinstance(error, AuthenticationError):
+            # It may have come up between the attempt and the diagnosis.
+            return _ask(context, endpoint, key, again=False)
+        cause = link.version_mismatch(error) if isinstance(error, VersionError) else error
+        return {"address": str(endpoint), "error": str(cause)}
+    finally:
+        connection.close()
+    about = {"node": roster.node, "python": roster.python, "torch": roster.torch}
+    counts = {
+        name: value for name, value in roster.report.items() if type(value) in (int, float, bool)
+    }
+    return {**counts, **about, "address": str(endpoint), "error": None}
+
+
+def table(entries: list[dict[str, Any]]) -> Table:
+    drawn = Table(box=None)
+    drawn.add_column("node", no_wrap=True)
+    for title in _COLUMNS.values():
+        drawn.add_column(title, justify="right", no_wrap=True)
+    drawn.add_column("state")
+    for entry in entries:
+        state = "down" if entry["error"] else "draining" if entry.get("draining") else "up"
+        numbers = [f"{entry[name]:.0f}" if name in entry else "-" for name in _COLUMNS]
+        drawn.add_row(literal(entry["address"]), *numbers, state)
+    return drawn
+
+
+def problems(entries: list[dict[str, Any]]) -> list[Text]:
+    return [literal(f"{entry['address']}: {entry['error']}") for entry in entries if entry["error"]]
+
+
+def literal(text: str) -> Text:
+    """Neither markup nor a terminal's escape codes take effect."""
+    return Text("".join(char if char.isprintable() else repr(char)[1:-1] for char in text))

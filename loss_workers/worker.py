@@ -1,0 +1,69 @@
+"""A worker's loop: take a chunk from its owner, evaluate it, reply."""
+
+import contextlib
+import io
+import os
+import signal
+import sys
+import time
+
+import torch
+import zmq
+
+from ..protocol import messages, seeding, sockets
+from ..protocol.crew import Orders
+from ..protocol.memory import SharedFile
+from ..protocol.messages import Chunk, Done, Drop, Ready
+from .board import Board
+from .evaluate import evaluate
+from .session import Sessions
+
+
+class _Dismissed(BaseException):
+    """Raised in whatever the worker does when its fleet closes."""
+
+
+def work(orders: Orders, worker: int, board: Board) -> None:
+    def dismiss(*_: object) -> None:
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)
+        raise _Dismissed
+
+    torch.set_num_threads(orders.threads)
+    seeding.seed(int.from_bytes(os.urandom(8)), 0, 0)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(line_buffering=True)
+    memory = None if orders.memory is None else SharedFile(orders.memory)
+    sessions = Sessions(memory, only=orders.only)
+    with contextlib.suppress(_Dismissed):
+        signal.signal(signal.SIGHUP, dismiss)
+        _serve(orders, worker, board, sessions)
+    sessions.close()
+    _flush()
+
+
+def _serve(orders: Orders, worker: int, board: Board, sessions: Sessions) -> None:
+    socket = sockets.open_socket(zmq.Context(), zmq.DEALER, b"w%d" % worker)
+    socket.connect(orders.address)
+    sockets.send(socket, Ready(worker))
+    board.report_ready()
+    while True:
+        message = messages.decode(sockets.receive(socket))
+        if isinstance(message, Drop):
+            sessions.drop(message.session, message.parts)
+        elif isinstance(message, Chunk):
+            board.take(message.id)
+            began = time.perf_counter()
+            samples, body = evaluate(sessions.receive(message), message, board)
+            _flush()
+            sockets.send(
+                socket, Done(message.id, worker, samples, time.perf_counter() - began, body)
+            )
+            board.take(0)
+            del body
+        del message
+
+
+def _flush() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(OSError, ValueError, AttributeError):
+            stream.flush()

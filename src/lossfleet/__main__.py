@@ -1,0 +1,5 @@
+"""``python -m lossfleet``."""
+
+from .loss_workers.cli import main
+
+main(prog_name="lossfleet")
