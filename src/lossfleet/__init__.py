@@ -1,1 +1,62 @@
-"""Per-sample PyTorch losses, layers and tasks on a fleet of CPU workers."""
+"""Per-sample PyTorch losses, layers and tasks on a fleet of CPU workers, with gradients."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from .protocol.errors import (
+    AuthenticationError,
+    ConnectError,
+    FleetError,
+    SampleError,
+    SampleTimeoutError,
+    WorkerCrashError,
+)
+
+if TYPE_CHECKING:
+    from .gpu_side.check import check
+    from .gpu_side.connect import connect
+    from .gpu_side.fleet import Fleet
+    from .gpu_side.on_ray import launch_on_ray
+    from .gpu_side.options import SPSA, FiniteDifferences
+    from .gpu_side.pending import Pending
+
+__all__ = [
+    "SPSA",
+    "AuthenticationError",
+    "ConnectError",
+    "FiniteDifferences",
+    "Fleet",
+    "FleetError",
+    "Pending",
+    "SampleError",
+    "SampleTimeoutError",
+    "WorkerCrashError",
+    "check",
+    "connect",
+    "launch_on_ray",
+]
+
+# Loaded on first use: they need torch, and the command line does not.
+_HOMES = {
+    "FiniteDifferences": "options",
+    "Fleet": "fleet",
+    "Pending": "pending",
+    "SPSA": "options",
+    "check": "check",
+    "connect": "connect",
+    "launch_on_ray": "on_ray",
+}
+
+
+def __dir__() -> list[str]:
+    return list(__all__)
+
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'lossfleet' has no attribute {name!r}")
+        value = getattr(importlib.import_module(f".gpu_side.{_HOMES[name]}", __name__), name)
+        globals()[name] = value
+        return value

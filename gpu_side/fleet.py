@@ -1,0 +1,285 @@
+"""The fleet: where a user starts."""
+
+import collections
+import contextlib
+import os
+import weakref
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self, TypeVar
+
+import torch
+
+from ..protocol.cores import default_workers
+from ..protocol.errors import FleetError
+from ..protocol.memory import Arena
+from ..protocol.work import LAYER, LOSS, TASK, VJP
+from .calls import Layer, Loss, Task
+from .engine import Engine
+from .handles import Handle
+from .local import LocalTransport
+from .options import SPSA, FiniteDifferences, check_count, check_function, choose
+from .plan import History, make_handle
+from .records import Slice, write_trace
+
+if TYPE_CHECKING:
+    from .inline import InlineEngine
+
+Function = Callable[..., Any] | str
+Model = TypeVar("Model", bound=torch.nn.Module)
+
+_REMEMBERED_MAPS = 16
+
+
+class Fleet:
+    """Persistent CPU workers on this machine. It returns at once; the first call waits for them.
+
+    Args:
+        workers: how many. By default the cores that this process may use, divided by ``threads``
+            and by ``LOCAL_WORLD_SIZE``. With 0, samples run in this process, where ``pdb`` works
+            but timeouts and crash handling do not.
+        threads: compute threads in each worker.
+        retries: how often a sample runs again after it has killed its worker.
+
+    Example::
+
+        >>> with lossfleet.Fleet(2) as fleet:
+        ...     fleet.map(lambda x, power: x**power, [1, 2, 3], power=2)
+        [1, 4, 9]
+    """
+
+    # A fleet that came out of a pickle has nothing but these.
+    _engine: "Engine | InlineEngine | None" = None
+    _closer: Any = None
+
+    def __init__(self, workers: int | None = None, *, threads: int = 1, retries: int = 2) -> None:
+        threads, retries = check_count("threads", threads, 1), check_count("retries", retries, 0)
+        count = default_workers(threads) if workers is None else check_count("workers", workers, 0)
+        if count == 0:
+            from .inline import InlineEngine
+
+            self._adopt(InlineEngine(threads), retries)
+            return
+        arena = Arena()
+        engine = Engine(lambda poller: LocalTransport(poller, count, threads, arena), arena)
+        self._adopt(engine, retries)
+
+    def _adopt(self, engine: "Engine | InlineEngine", retries: int) -> Self:
+        self._engine, self._retries, self._pid = engine, retries, os.getpid()
+        self._maps: collections.OrderedDict[Any, History] = collections.OrderedDict()
+        self._at_close: list[Callable[[], object]] = []
+        self._closer = weakref.finalize(self, _close, self._pid, engine, self._at_close)
+        return self
+
+    @property
+    def workers(self) -> int:
+        """The number of workers now known."""
+        return self._engine.workers if self._engine and self._closer.alive else 0
+
+    def loss(
+        self,
+        fn: Function,
+        *,
+        reduction: str = "mean",
+        grad: str | FiniteDifferences | SPSA = "autograd",
+        argnums: int | tuple[int, ...] = 0,
+        numpy: bool = False,
+        timeout: float | None = None,
+        on_error: str = "raise",
+    ) -> Loss:
+        """An ``nn.Module`` that evaluates a per-sample loss on the workers.
+
+        Calling it splits positional arguments into samples, and gives keywords to every sample.
+        Its ``submit`` method does the same, and returns a :class:`Pending` at once.
+
+        Args:
+            fn: returns one sample's loss. A callable, or ``"package.module:name"``.
+            reduction: ``"mean"``, ``"sum"``, or ``"none"`` for one value a sample.
+            grad: ``"autograd"``; ``"returned"`` if ``fn`` returns ``(value, gradient)``; or
+                :class:`FiniteDifferences` or :class:`SPSA`.
+            argnums: the positional arguments that get gradients, unless ``grad="autograd"``.
+            numpy: give ``fn`` NumPy arrays in place of tensors.
+            timeout: seconds for one sample.
+            on_error: ``"raise"``, or ``"skip"`` to warn and leave a failed sample out.
+
+        Example::
+
+            >>> criterion = fleet.loss(lambda pred, target: (pred - target).abs().sum())
+            >>> pred = torch.ones(2, 3, requires_grad=True)
+            >>> criterion(pred, torch.zeros(2, 3)).backward()
+            >>> pred.grad[0].tolist()
+            [0.5, 0.5, 0.5]
+        """
+        options = choose(LOSS, numpy, timeout, on_error, grad, argnums, reduction=reduction)
+        return Loss(self, fn, options)
+
+    def layer(
+        self,
+        fn: Function,
+        *,
+        batch_dims: int = 1,
+        stack: bool = True,
+        grad: Function | FiniteDifferences | SPSA = "autograd",
+        argnums: int | tuple[int, ...] = 0,
+        numpy: bool = False,
+        timeout: float | None = None,
+        on_error: str = "raise",
+    ) -> Layer:
+        """An ``nn.Module`` that applies a per-sample function in the middle of a network.
+
+        The arguments not listed here are as for :meth:`loss`, but no sample can be skipped.
+
+        Args:
+            fn: returns one sample's tensor, or a tuple or dict of them.
+            batch_dims: how many leading dimensions count samples.
+            stack: stack the outputs. With False, return a list with one output a sample.
+            grad: ``"autograd"``; a function ``vjp(grad_output, output, *sample, **shared)`` that
+                returns the gradients for ``argnums``; or an estimator.
+
+        Example::
+
+            >>> layer = fleet.layer(lambda signal: signal.cumsum(0), batch_dims=2)
+            >>> layer(torch.ones(4, 3, 5)).shape
+            torch.Size([4, 3, 5])
+        """
+        own = {"batch_dims": check_count("batch_dims", batch_dims, 1), "stack": bool(stack)}
+        options = choose(LAYER, numpy, timeout, on_error, grad, argnums, **own)
+        return Layer(self, fn, options, grad if options.source == VJP else None)
+
+    def task(
+        self,
+        fn: Function,
+        *,
+        numpy: bool = False,
+        timeout: float | None = None,
+        on_error: str = "raise",
+    ) -> Task:
+        """A callable that returns ``fn``'s plain-data results in sample order, with no gradient.
+
+        The arguments are as for :meth:`loss`. A skipped sample's place holds its error.
+
+        Example::
+
+            >>> fleet.task(lambda x: int(x.argmax()))(torch.eye(3))
+            [0, 1, 2]
+        """
+        return Task(self, fn, choose(TASK, numpy, timeout, on_error))
+
+    def map(self, fn: Function, /, *batch: Any, **shared: Any) -> list[Any]:
+        """``fleet.task(fn)(*batch, **shared)``. Every keyword goes to ``fn``."""
+        task = self.task(fn)
+        self._running()
+        inner = getattr(fn, "func", fn)
+        code = getattr(inner, "__code__", None) or getattr(inner, "__qualname__", type(inner))
+        key = fn if isinstance(fn, str) else code
+        task.history = self._maps[key] = self._maps.pop(key, task.history)
+        if len(self._maps) > _REMEMBERED_MAPS:
+            self._maps.popitem(last=False)
+        return task(*batch, **shared)
+
+    def share(self, obj: Any) -> Handle:
+        """A handle to a constant that is sent once to each worker. ``fn`` must not change it.
+
+        Example::
+
+            >>> table = fleet.share({"a": 1, "b": 2})
+            >>> fleet.map(lambda key, table: table[key], ["b", "a"], table=table)
+            [2, 1]
+        """
+        return make_handle(self._running().store, obj, factory=False)
+
+    def per_worker(self, factory: Function) -> Handle:
+        """A handle to an object that each worker builds once, by calling ``factory()``.
+
+        The object's ``close()``, if it has one, runs when the handle is dropped or the fleet
+        closes.
+
+        Example::
+
+            >>> import sqlite3
+            >>> db = fleet.per_worker(lambda: sqlite3.connect(":memory:"))
+            >>> fleet.map(lambda n, db: db.execute("select ? + 1", [n]).fetchone(), [1], db=db)
+            [(2,)]
+        """
+        check_function("factory", factory)
+        return make_handle(self._running().store, factory, factory=True)
+
+    def attach(self, model: Model) -> Model:
+        """Makes every loss and layer in ``model`` use this fleet, as after ``torch.load``."""
+        for module in model.modules():
+            for holder in [module, *(v for v in vars(module).values() if isinstance(v, Task))]:
+                names = [name for name, value in vars(holder).items() if isinstance(value, Fleet)]
+                vars(holder).update(dict.fromkeys(names, self))
+                if isinstance(holder, (Loss, Layer, Task)):
+                    holder.history = History()
+        return model
+
+    def stats(self) -> dict[str, Any]:
+        """Counts and times since the fleet started, in total and under ``"nodes"``."""
+        return (self._engine or self._running()).records.stats()
+
+    @contextlib.contextmanager
+    def trace(self, path: str | os.PathLike[str]) -> Iterator[None]:
+        """Writes a timeline of the trainer and the workers, which Perfetto opens."""
+        records, timeline = self._running().records, list[Slice]()
+        # A path that cannot be written should fail now, not after the work.
+        Path(path).expanduser().touch()
+        records.timelines = [*records.timelines, timeline]
+        try:
+            yield
+        finally:
+            records.timelines = [other for other in records.timelines if other is not timeline]
+            write_trace(path, timeline)
+
+    def close(self) -> None:
+        """Ends local workers; remote nodes live on. It is safe to repeat, and runs at exit."""
+        if self._closer:
+            self._closer()
+            self._maps.clear()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<lossfleet.Fleet with {self.workers} workers>"
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return self
+
+    def __copy__(self) -> Self:
+        return self
+
+    def __getstate__(self) -> None:
+        """Nothing that is saved holds a key or a socket."""
+
+    def _running(self) -> "Engine | InlineEngine":
+        if self._engine is None:
+            raise FleetError(
+                "this fleet is a copy, loaded from a file or sent to another process, and has no "
+                "workers. Give a loaded model new ones with lossfleet.Fleet().attach(model). "
+                "A fleet cannot be used inside fn."
+            )
+        self._check_process()
+        if not self._closer.alive:
+            raise FleetError("the fleet is closed. Make a new one with lossfleet.Fleet().")
+        return self._engine
+
+    def _check_process(self) -> None:
+        if os.getpid() != self._pid and not (self._engine and self._engine.inline):
+            raise FleetError(
+                f"this fleet belongs to process {self._pid}, and cannot be used in a forked child "
+                "such as a DataLoader worker. Call it in the trainer, or make a Fleet in the child."
+            )
+
+
+Fleet.__module__ = "lossfleet"
+
+
+def _close(pid: int, engine: "Engine | InlineEngine", then: list[Callable[[], object]]) -> None:
+    if os.getpid() == pid:
+        engine.close()
+        for step in then:
+            step()

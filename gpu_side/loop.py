@@ -1,0 +1,92 @@
+"""The plain Python loop over the samples, written apart from the fleet so that it can judge it."""
+
+import copy
+import pkgutil
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn.utils.rnn import PackedSequence, unpack_sequence
+
+from ..protocol import seeding, trees
+from ..protocol.work import LOSS, RETURNED
+from .options import Options
+from .ports import widened
+
+
+def map_tensors(value: Any, change: Callable[[Any], Any]) -> Any:
+    """A copy of the containers, with each tensor and array changed."""
+    if isinstance(value, (torch.Tensor, np.ndarray)):
+        return change(value)
+    if isinstance(value, PackedSequence):
+        return PackedSequence(change(value.data), *value[1:])
+    if type(value) is dict:
+        return {key: map_tensors(item, change) for key, item in value.items()}
+    if type(value) in (list, tuple) or trees.fields_of(value):
+        return getattr(value, "_make", type(value))([map_tensors(item, change) for item in value])
+    return value
+
+
+def samples_of(batch: Sequence[Any], dimensions: int) -> list[tuple[Any, ...]]:
+    return list(zip(*(_unbind(argument, dimensions) for argument in batch), strict=True))
+
+
+def _unbind(value: Any, dimensions: int) -> list[Any]:
+    if isinstance(value, PackedSequence):
+        return unpack_sequence(value)
+    if isinstance(value, Mapping):
+        return [
+            dict(zip(value, row, strict=True))
+            for row in samples_of(list(value.values()), dimensions)
+        ]
+    if trees.fields_of(value):
+        return [getattr(value, "_make", type(value))(row) for row in samples_of(value, dimensions)]
+    if dimensions == 1:
+        return list(value)
+    return [inner for item in value for inner in _unbind(item, dimensions - 1)]
+
+
+def flatten(output: Any) -> list[torch.Tensor]:
+    """The numbers in one sample's output, on the CPU."""
+    if isinstance(output, Mapping):
+        output = list(output.values())
+    if isinstance(output, (list, tuple)):
+        return [tensor for item in output for tensor in flatten(item)]
+    if output is None or isinstance(output, str):
+        return []
+    return [output.cpu() if isinstance(output, torch.Tensor) else torch.tensor(np.array(output))]
+
+
+class Loop:
+    """Runs fn here, giving each sample the seed and the form of inputs that a worker would."""
+
+    def __init__(self, fn: Any, options: Options, keywords: dict[str, Any], seed: int) -> None:
+        self._fn = pkgutil.resolve_name(fn) if isinstance(fn, str) else fn
+        self._options, self._keywords, self._seed = options, keywords, seed
+
+    def run(self, samples: Sequence[Any], order: Iterable[int]) -> list[list[torch.Tensor]]:
+        """Each sample's flattened output, in sample order whatever the order of running."""
+        outputs: list[list[torch.Tensor]] = [[] for _ in samples]
+        keywords = map_tensors(self._keywords, self._as_fn_sees)
+        with seeding.restored(), torch.autocast("cpu", enabled=False):
+            for index in order:
+                arguments = map_tensors(samples[index], lambda each: _own(self._as_fn_sees(each)))
+                seeding.seed(self._seed, index, 0)
+                output = self._fn(*arguments, **keywords)
+                returned = self._options.source == RETURNED
+                outputs[index] = flatten(output[0] if returned else output)
+                if self._options.kind == LOSS:
+                    outputs[index] = [outputs[index][0].reshape(())]
+        return outputs
+
+    def _as_fn_sees(self, value: Any) -> Any:
+        if not isinstance(value, torch.Tensor):
+            return value
+        value = widened(value).cpu()
+        return value.numpy(force=True) if self._options.numpy else value
+
+
+def _own(value: Any) -> Any:
+    """fn may write into its inputs."""
+    return value.clone() if isinstance(value, torch.Tensor) else copy.copy(value)

@@ -1,0 +1,141 @@
+"""Nodes that Ray places and restarts. The arrays still travel over ZeroMQ."""
+
+import contextlib
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+from ..protocol import addresses, keys
+from ..protocol.addresses import Address
+from .connect import reach
+from .fleet import Fleet
+from .options import check_count
+
+# Ray may have to start machines first.
+_WAIT_SECONDS = 120.0
+_SERVE = (
+    "import sys; from lossfleet.protocol.system import die_with_parent; "
+    "die_with_parent(int(sys.argv.pop(1))); from lossfleet.loss_workers.cli import main; main()"
+)
+
+
+def launch_on_ray(nodes: int, workers: int) -> Fleet:
+    """A fleet of new nodes on a Ray cluster, which end when it closes.
+
+    It uses the cluster of ``ray.init()``, and calls that itself if you have not. Each node reserves
+    one CPU for each of its workers. lossfleet must be installed on the cluster's machines, and
+    here with the extra ``ray``.
+
+    Args:
+        nodes: how many nodes.
+        workers: workers in each node.
+    """
+    nodes, workers = check_count("nodes", nodes, 1), check_count("workers", workers, 1)
+    try:
+        import ray
+    except ImportError as error:
+        raise ImportError(
+            'launch_on_ray needs Ray: install lossfleet with the extra "ray".'
+        ) from error
+    with contextlib.ExitStack() as ending:
+        if not ray.is_initialized():
+            ray.init()
+            ending.callback(ray.shutdown)
+        with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder, "key")
+            keys.create(path)
+            key, text = keys.read(path), path.read_text()
+        keeper: Any = ray.remote(num_cpus=workers, max_restarts=-1)(_keeper())
+        placed = _Placed([keeper.remote(text, workers) for _ in range(nodes)], workers)
+        ending.callback(placed.end)
+        fleet = reach([placed], key, _WAIT_SECONDS, retries=2)
+        fleet._at_close.append(ending.pop_all().close)
+    # The rest join by themselves; waiting a little only spares the first call a slow start.
+    deadline = time.monotonic() + 20
+    while fleet.workers < nodes * workers and time.monotonic() < deadline:
+        time.sleep(0.05)
+    return fleet
+
+
+def _keeper() -> type:
+    """Made here so that it travels by value, and its process has no need to load torch."""
+    serve, parse = _SERVE, addresses.parse
+
+    class LossfleetNode:
+        def __init__(self, key: str, workers: int) -> None:
+            self._key, self._workers = key, workers
+            self._process: subprocess.Popen[str] | None = None
+
+        def address(self) -> Address:
+            """Starts the node if it is not running."""
+            import ray
+
+            if self._process is None or self._process.poll() is not None:
+                listen = Address(ray.util.get_node_ip_address(), 0)
+                with tempfile.NamedTemporaryFile("w") as file:
+                    file.write(self._key)
+                    file.flush()
+                    options = f"--listen={listen}", f"--workers={self._workers}"
+                    command = [sys.executable, "-c", serve, str(os.getpid()), "serve", *options]
+                    self._process = subprocess.Popen(
+                        [*command, f"--key-file={file.name}"], stdout=subprocess.PIPE, text=True
+                    )
+                    assert self._process.stdout
+                    words = self._process.stdout.readline().split()
+                if not words:
+                    raise RuntimeError(f"the node exited with code {self._process.wait()}")
+                self._address = parse(words[words.index("on") + 1])
+                # What samples print goes on to Ray's log; a full pipe would stop them.
+                subprocess.Popen(["cat"], stdin=self._process.stdout)
+                self._process.stdout.close()
+            return self._address
+
+        def end(self) -> None:
+            if self._process:
+                self._process.terminate()
+                self._process.wait()
+
+    return LossfleetNode
+
+
+class _Placed:
+    """Where the nodes are now. A restarted one may be anywhere."""
+
+    def __init__(self, actors: list[Any], workers: int) -> None:
+        self._actors, self._workers = actors, workers
+        self._asked: dict[Any, Any] = {}
+        self._known: dict[Any, Address] = {}
+
+    def __str__(self) -> str:
+        return f"Ray, asked for {len(self._actors)} nodes of {self._workers} free CPUs"
+
+    def __call__(self) -> list[Address]:
+        import ray
+
+        failure = None
+        for actor in self._actors if ray.is_initialized() else ():
+            if actor not in self._asked:
+                self._asked[actor] = actor.address.remote()
+            if ray.wait([self._asked[actor]], timeout=0)[0]:
+                try:
+                    self._known[actor] = ray.get(self._asked.pop(actor))
+                except ray.exceptions.RayError as error:
+                    self._known.pop(actor, None)
+                    failure = error
+        if failure and not self._known:
+            raise failure
+        return list(self._known.values())
+
+    def end(self) -> None:
+        import ray
+
+        actors, self._actors = self._actors, []
+        if ray.is_initialized():
+            ending = [actor.end.remote() for actor in actors if actor in self._known]
+            ray.wait(ending, num_returns=len(ending), timeout=8)
+            for actor in actors:
+                ray.kill(actor)

@@ -1,0 +1,174 @@
+"""The choices that a loss, a layer or a task is built with."""
+
+import math
+import numbers
+import re
+from dataclasses import asdict, dataclass, fields
+from typing import Any
+
+from ..protocol.work import AUTOGRAD, FINITE, IMPORT_NAME, LAYER, LOSS, RETURNED, VJP
+from ..protocol.work import SPSA as BY_SPSA
+
+# Saved models hold `restore`'s arguments. A change in their meaning needs a new number.
+FORMAT = 1
+
+_IMPORT_NAME = re.compile(IMPORT_NAME)
+
+
+def check_count(name: str, value: Any, least: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} must be an integer, not {value!r}.")
+    if int(value) < least:
+        raise ValueError(f"{name} must be at least {least}, not {value}.")
+    return int(value)
+
+
+def check_positive(name: str, value: Any) -> float | None:
+    if value is None:
+        return None
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a number or None, not {value!r}.")
+    if not 0 < float(value) < math.inf:
+        raise ValueError(f"{name} must be a finite number above 0, or None, not {value}.")
+    return float(value)
+
+
+def check_function(name: str, value: Any) -> None:
+    if isinstance(value, str):
+        if not _IMPORT_NAME.fullmatch(value):
+            raise ValueError(f'{name}={value!r} is not of the form "package.module:name".')
+    elif not callable(value):
+        raise TypeError(
+            f'{name} must be callable, or a string "package.module:name"; it is of type '
+            f"{type(value).__name__}."
+        )
+
+
+@dataclass(frozen=True)
+class FiniteDifferences:
+    """Estimates a gradient by central differences: two evaluations for each input element.
+
+    All evaluations of one sample use that sample's seed, so noise cancels.
+
+    Args:
+        eps: the step. By default, the cube root of the dtype's precision times each element's
+            size.
+
+    Example::
+
+        >>> estimator = lossfleet.FiniteDifferences()
+        >>> criterion = fleet.loss(lambda x: float((x**2).sum()), grad=estimator)
+        >>> x = torch.tensor([[1.0, 2.0]], dtype=torch.float64, requires_grad=True)
+        >>> criterion(x).backward()
+        >>> x.grad.round(decimals=6).tolist()
+        [[2.0, 4.0]]
+    """
+
+    eps: float | None = None
+
+    def __post_init__(self) -> None:
+        check_positive("eps", self.eps)
+
+
+@dataclass(frozen=True)
+class SPSA:
+    """Estimates a gradient from random directions: ``2 * draws`` evaluations for each sample.
+
+    The estimate is noisy, but right on average, and its cost does not grow with the input.
+
+    Args:
+        eps: the step, with the same default as :class:`FiniteDifferences`.
+        draws: how many directions are averaged.
+
+    Example::
+
+        >>> criterion = fleet.loss(lambda x: float(3 * x), grad=lossfleet.SPSA(draws=2))
+        >>> x = torch.ones(1, dtype=torch.float64, requires_grad=True)
+        >>> criterion(x).backward()
+        >>> round(x.grad.item(), 6)
+        3.0
+    """
+
+    eps: float | None = None
+    draws: int = 8
+
+    def __post_init__(self) -> None:
+        check_positive("eps", self.eps)
+        check_count("draws", self.draws, 1)
+
+
+@dataclass(frozen=True)
+class Options:
+    kind: str
+    numpy: bool
+    timeout: float | None
+    skip: bool
+    source: str = AUTOGRAD
+    argnums: int | tuple[int, ...] = 0
+    eps: float | None = None
+    draws: int = 0
+    reduction: str = "none"
+    batch_dims: int = 1
+    stack: bool = False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return restore, (FORMAT, asdict(self))
+
+
+def restore(version: int, values: dict[str, Any]) -> Options:
+    if version > FORMAT or not {field.name for field in fields(Options)}.issuperset(values):
+        raise ValueError("this model was saved by a newer lossfleet; upgrade to load it.")
+    return Options(**values)
+
+
+def choose(
+    kind: str,
+    numpy: bool,
+    timeout: float | None,
+    on_error: str,
+    grad: Any = AUTOGRAD,
+    argnums: Any = 0,
+    **own: Any,
+) -> Options:
+    """Checks a builder's arguments. `own` has those of this kind of call alone."""
+    _check_choice("on_error", on_error, ("raise",) if kind == LAYER else ("raise", "skip"))
+    if kind == LOSS:
+        _check_choice("reduction", own["reduction"], ("mean", "sum", "none"))
+    if kind in (LOSS, LAYER):
+        own |= _source(kind, grad, numpy)
+        several = isinstance(argnums, (tuple, list))
+        each = tuple(
+            check_count("argnums", number, 0) for number in (argnums if several else [argnums])
+        )
+        if not each or len(set(each)) < len(each):
+            raise ValueError(f"argnums must name one or more arguments, each once, not {argnums}.")
+        own["argnums"] = each if several else each[0]
+    return Options(kind, bool(numpy), check_positive("timeout", timeout), on_error == "skip", **own)
+
+
+def _source(kind: str, grad: Any, numpy: bool) -> dict[str, Any]:
+    if isinstance(grad, type) and issubclass(grad, (FiniteDifferences, SPSA)):
+        raise TypeError(f"pass an instance: grad={grad.__name__}().")
+    if isinstance(grad, FiniteDifferences):
+        return {"source": FINITE, "eps": check_positive("eps", grad.eps)}
+    if isinstance(grad, SPSA):
+        return {"source": BY_SPSA, "eps": check_positive("eps", grad.eps), "draws": int(grad.draws)}
+    if kind == LAYER and (callable(grad) or _IMPORT_NAME.fullmatch(str(grad))):
+        return {"source": VJP}
+    if kind == LOSS and grad == RETURNED:
+        return {"source": RETURNED}
+    written = 'grad="returned"' if kind == LOSS else "a vjp function as grad"
+    others = f"{written}, grad=FiniteDifferences() or grad=SPSA()"
+    if grad != AUTOGRAD:
+        raise ValueError(f'a {kind} takes grad="autograd", {others}; not {grad!r}.')
+    if numpy:
+        raise ValueError(f"autograd cannot see through NumPy. With numpy=True, pass {others}.")
+    return {}
+
+
+def _check_choice(name: str, value: Any, choices: tuple[str, ...]) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} must be {' or '.join(map(repr, choices))} here, not {value!r}.")
+
+
+FiniteDifferences.__module__ = SPSA.__module__ = "lossfleet"

@@ -1,0 +1,297 @@
+"""Takes a call apart, before anything is sent, into its structure and its tensors."""
+
+import functools
+import os
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch.autograd import forward_ad
+
+from ..protocol import modes, trees, work
+from ..protocol.tensors import dtype_name
+from ..protocol.trees import Tree
+from ..protocol.work import AUTOGRAD, FINITE, HANDLE, ITEM, PART, TASK, Call, Constant
+from . import notices
+from .capture import Capture
+from .handles import Handle
+from .options import Options
+from .parts import Part, Store
+from .ports import CPU, HALVES, ROWS, SHARED, Port, port_of, requires_grad, widened
+from .sizing import Cost
+from .split import Batch
+from .staging import Snapshot
+
+MAX_EVALUATIONS = 1_000_000
+
+_NO_KEYS: list[str] = []
+
+
+@dataclass
+class History:
+    """What one loss, layer or task remembers between calls. A copy starts afresh."""
+
+    costs: dict[tuple[int, bool], Cost] = field(default_factory=dict)
+    reply_bytes: dict[tuple[int, bool], list[int]] = field(default_factory=dict)
+    # The last calls' parts stay on the workers, so only what changed travels again.
+    programs: dict[int, Part] = field(default_factory=dict)
+    shared: list[Part] = field(default_factory=list)
+    warned: set[str] = field(default_factory=set)
+
+    def warn_once(self, topic: str, message: str) -> None:
+        if topic not in self.warned:
+            self.warned.add(topic)
+            notices.warn(message)
+
+    def keep_program(self, part: Part) -> None:
+        self.programs.pop(part.id, None)
+        self.programs[part.id] = part
+        # Two, because training and evaluation alternate.
+        for stale in list(self.programs)[:-2]:
+            self.programs.pop(stale, None)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return History, ()
+
+
+class Plan:
+    def __init__(
+        self,
+        store: Store,
+        options: Options,
+        history: History,
+        functions: tuple[Any, Any],
+        arguments: Sequence[Any],
+        keywords: dict[str, Any],
+    ) -> None:
+        """`functions` is fn and the vjp, if there is one."""
+        self.options, self.history = options, history
+        fn, vjp = functions
+        bound: dict[str, Any] = {}
+        if type(fn) is functools.partial and not fn.args and vjp is None:
+            # As keywords they follow `numpy=True`, and a new value does not reload the code.
+            bound, fn = fn.keywords, fn.func
+        self.name = fn if isinstance(fn, str) else getattr(fn, "__name__", type(fn).__name__)
+        capture = Capture(store, plain=isinstance(fn, str))
+        self.parts: list[Part] = []
+        described = [_function(capture, fn, "fn"), _function(capture, vjp, "grad")]
+        shared = {
+            name: self._as_part(capture.tree(value, f"keyword {name!r}"), store)
+            for name, value in (bound | keywords).items()
+        }
+        batch = Batch(arguments, options.batch_dims, capture)
+        program = _program(capture)
+        self.count, self.shape = batch.count, batch.shape
+        self.named_tuples, self.modules = capture.named_tuples, capture.modules
+        self._list_ports(batch, capture)
+        self._find_trainable(batch)
+        self._warn(keywords, capture)
+        self.kept_parts = list(self.parts)
+        if program:
+            history.keep_program(program)
+            self.parts.append(program)
+        self.parts += [part for handle in capture.handles.values() for part in handle.parts]
+        trainable = [self.ports[at] for at in self.trainable]
+        self.call = Call(
+            kind=options.kind,
+            fn=described[0],
+            arguments=batch.arguments,
+            keywords=shared,
+            program=program.id if program else None,
+            shared={},
+            handles=list(capture.handles),
+            trainable=[port.key for port in trainable if port.owner < 0],
+            seed=0,
+            numpy=options.numpy,
+            timeout=options.timeout,
+            skip=options.skip,
+            source=options.source,
+            settings={
+                "argnums": options.argnums,
+                "vjp": described[1],
+                "eps": options.eps,
+                "draws": options.draws,
+                "stack": options.stack,
+                "dtype": dtype_name(self.number_dtype),
+            },
+            modes=modes.current(),
+            place=[os.getcwd(), *map(os.fspath, sys.path)] if store.arena else None,
+            doubtful=[
+                self.ports[at].key
+                for at in self.trainable
+                if self.ports[at].owner == SHARED and not self.originals[at].is_leaf
+            ],
+        )
+
+    def _as_part(self, tree: Tree, store: Store) -> Tree:
+        """A container may be large, so it travels only when it changes."""
+        small = len(tree) < 256 if type(tree) in (str, bytes) else type(tree) is not list
+        if small or (type(tree) is list and tree[0] in (trees.TENSOR, trees.OBJECT, HANDLE)):
+            return tree
+        self.parts.append(store.value(tree))
+        return [PART, self.parts[-1].id]
+
+    def _list_ports(self, batch: Batch, capture: Capture) -> None:
+        self.ports: list[Port] = []
+        self.originals: list[Any] = []
+        owners = [(ROWS, batch.rows), *enumerate(batch.singles), (SHARED, capture.tensors)]
+        for owner, values in owners:
+            for key, value in values.items():
+                self.ports.append(port_of(key, owner, value))
+                self.originals.append(value)
+        tensors = [value for value in self._in_order(batch) if isinstance(value, torch.Tensor)]
+        self.device = tensors[0].device if tensors else CPU
+        floating = (_floating(value) for value in self._in_order(batch))
+        first = next(filter(None, floating), torch.get_default_dtype())
+        self.half = first if first in HALVES else None
+        self.number_dtype = torch.float64 if first is torch.float64 else torch.float32
+        if forward_ad._current_level >= 0 and any(
+            isinstance(value, torch.Tensor) and forward_ad.unpack_dual(value).tangent is not None
+            for value in self.originals
+        ):
+            raise NotImplementedError(NO_FORWARD_MODE)
+
+    def _in_order(self, batch: Batch) -> list[Any]:
+        """Enough of the inputs to find the first of a kind: positional ones, as they were given."""
+        if not batch.singles or not batch.rows:
+            return self.originals
+        first = [
+            batch.rows.get(leaf[1]) if leaf[0] != ITEM else batch.singles[0].get(inner[1])
+            for tree in batch.arguments
+            for leaf in trees.leaves(tree)
+            for inner in (trees.leaves(batch.items[0][0][leaf[1]]) if leaf[0] == ITEM else [leaf])
+        ]
+        return [value for value in first if value is not None] + self.originals
+
+    def _find_trainable(self, batch: Batch) -> None:
+        options = self.options
+        wanted = torch.is_grad_enabled() and options.kind != TASK
+        self.trainable = [
+            at for at, value in enumerate(self.originals) if wanted and requires_grad(value)
+        ]
+        self.items = [[*item, _NO_KEYS] for item in batch.items]
+        for at in self.trainable:
+            key, owner, *_ = self.ports[at]
+            if owner >= 0:
+                self.items[owner][2] = [*self.items[owner][2], key]
+        tensors = [self.originals[at] for at in self.trainable]
+        self.coordinates = sum(tensor.numel() * (1 + tensor.is_complex()) for tensor in tensors)
+        # What the gradients of a chunk will take: the shared ones, and each sample's.
+        self.gradient_bytes = [0, 0]
+        for at, tensor in zip(self.trainable, tensors, strict=True):
+            size = tensor.numel() * max(4, tensor.itemsize) + 64
+            self.gradient_bytes[self.ports[at].owner != SHARED] += size
+        self.gradient_bytes[1] //= max(1, self.count)
+        if options.source != AUTOGRAD:
+            self._check_argnums(batch)
+
+    def _check_argnums(self, batch: Batch) -> None:
+        argnums = self.options.argnums
+        chosen = argnums if isinstance(argnums, tuple) else (argnums,)
+        if max(chosen) >= len(batch.arguments):
+            raise ValueError(
+                f"argnums={argnums}, but the call has {len(batch.arguments)} to choose from."
+            )
+
+        def holders(port: Port) -> list[int]:
+            def holds(leaf: Tree) -> bool:
+                if leaf[0] == ITEM and port.owner >= 0:
+                    return any(map(holds, trees.leaves(batch.items[port.owner][0][leaf[1]])))
+                return bool(leaf[1] == port.key)
+
+            return [
+                number
+                for number, tree in enumerate(batch.arguments)
+                if any(map(holds, trees.leaves(tree)))
+            ]
+
+        for at in self.trainable:
+            port = self.ports[at]
+            numbers = holders(port)
+            outside = [number for number in numbers if number not in chosen]
+            if outside or not numbers:
+                what = f"a tensor of shape {port.shape} in " + (
+                    "a keyword, in fn or in its globals" if port.owner == SHARED else "an object"
+                )
+                raise ValueError(
+                    f"{f'argument {outside[0]}' if outside else what} requires grad, but with this "
+                    f"grad= only the tensors of argnums={argnums} get one. Detach it, pass it "
+                    'as a positional argument named in argnums, or use grad="autograd".'
+                )
+        evaluations = 2 * self.coordinates
+        if self.options.source == FINITE and evaluations > MAX_EVALUATIONS:
+            raise ValueError(
+                f"FiniteDifferences would need {evaluations:,} evaluations of fn; the limit is "
+                f"{MAX_EVALUATIONS:,} a call. Use SPSA, whose cost does not grow with the input."
+            )
+
+    def _warn(self, keywords: dict[str, Any], capture: Capture) -> None:
+        for name, value in keywords.items():
+            shape = value.shape if isinstance(value, (torch.Tensor, np.ndarray)) else ()
+            if self.count > 1 and shape[: len(self.shape)] == self.shape:
+                self.history.warn_once(
+                    f"keyword {name}",
+                    f"keyword {name!r} is as long as the batch, but keywords are not split: "
+                    "every sample gets all of it. Pass it by position to split it, or bind it "
+                    "with functools.partial to share it without this warning.",
+                )
+        if capture.generator:
+            self.history.warn_once(
+                "generator",
+                f"fn or a keyword holds a random generator ({capture.generator}). Each worker gets "
+                "a copy, so its numbers repeat. Draw from the global generators of torch, NumPy or "
+                "random, which are seeded for each sample.",
+            )
+
+    def values(self) -> list[Any]:
+        """One for each port, as fn will see it."""
+        return list(map(widened, self.originals))
+
+
+NO_FORWARD_MODE = (
+    "a fleet has no forward-mode derivatives. Use reverse mode: grad, vjp or jacrev, and "
+    "jacrev(jacrev(f)) for a Hessian."
+)
+
+
+def make_handle(store: Store, value: Any, factory: bool) -> Handle:
+    capture = Capture(store, plain=True)
+    what = "the factory" if factory else "the shared value"
+    tree = _function(capture, value, what) if factory else capture.tree(value, what)
+    program = _program(capture)
+    if any(map(requires_grad, capture.tensors.values())):
+        raise ValueError(
+            f"{what} holds a tensor that requires grad, but a handle is a constant: it would get "
+            "no gradient and never be updated. Pass it as a plain keyword, or detach it."
+        )
+    ports = [port_of(key, SHARED, tensor) for key, tensor in capture.tensors.items()]
+    snapshot = Snapshot(ports, list(map(widened, capture.tensors.values())), 0, store)
+    snapshot.finish()
+    shared = {key: part.id for key, part in snapshot.shared.items()}
+    constant = Constant(
+        tree, program.id if program else None, shared, list(capture.handles), factory
+    )
+    inner = [part for handle in capture.handles.values() for part in handle.parts]
+    needs = [*snapshot.shared.values(), *inner, *filter(None, [program])]
+    return Handle(store, [Part(store, work.as_list(constant)), *needs], capture.classes)
+
+
+def _function(capture: Capture, function: Any, name: str) -> Tree:
+    capture.blame = name
+    return function if function is None or isinstance(function, str) else capture.leaf(function)
+
+
+def _program(capture: Capture) -> Part | None:
+    pickled = capture.program()
+    return None if pickled is None else capture.store.array(np.frombuffer(pickled, np.uint8))
+
+
+def _floating(value: Any) -> torch.dtype | None:
+    if isinstance(value, torch.Tensor):
+        return value.dtype.to_real() if value.is_floating_point() or value.is_complex() else None
+    if value.dtype.kind == "f":
+        return torch.float64 if value.dtype.itemsize >= 8 else torch.float32
+    return None

@@ -1,0 +1,33 @@
+"""Waits for a trip, with a progress bar on a terminal once the wait grows long."""
+
+import math
+import os
+import sys
+import time
+
+from .trip import Trip
+
+QUIET_SECONDS = 10.0
+
+
+def wait(trip: Trip, timeout: float | None) -> bool:
+    """Whether the trip ended in time."""
+    now = time.monotonic()
+    deadline = math.inf if timeout is None else now + timeout
+    if trip.wait(min(deadline, trip.began + QUIET_SECONDS) - now):
+        return True
+    wanted = os.environ.get("LOSSFLEET_PROGRESS", "").strip().lower() not in ("0", "false", "off")
+    if time.monotonic() >= deadline or not (wanted and sys.stderr and sys.stderr.isatty()):
+        return trip.wait(deadline - time.monotonic())
+
+    from rich.console import Console
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+
+    columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn()
+    console = Console(stderr=True)
+    with Progress(*columns, console=console, transient=True, redirect_stdout=False) as bar:
+        task = bar.add_task(f"lossfleet: {trip.name}", total=trip.units)
+        while not trip.done and (left := deadline - time.monotonic()) > 0:
+            bar.update(task, completed=trip.finished_units)
+            trip.wait(min(left, 0.2))
+    return trip.done

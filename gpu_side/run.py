@@ -1,0 +1,221 @@
+"""One call from its first trip to its last derivative."""
+
+import dataclasses
+import math
+import time
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+
+from ..protocol import modes
+from ..protocol.errors import FleetError, SampleError
+from ..protocol.work import AUTOGRAD, FINITE, LOSS, SPSA, VALUE, VJP, cotangent_key
+from . import notices, progress
+from .plan import Plan
+from .ports import SHARED, Port, port_of, widened
+from .replies import Replies
+from .scheduler import Job, Span
+from .sizing import Cost, fixed_block
+from .staging import Snapshot
+from .trip import Trip
+
+if TYPE_CHECKING:
+    from .fleet import Fleet
+
+
+def draw_seed() -> int:
+    """From torch's global generator, so that `manual_seed` and checkpointing govern it."""
+    with torch._C._DisableFuncTorch():
+        return int(torch.empty((), dtype=torch.int64, device="cpu").random_().item())
+
+
+class Run:
+    """Holds the inputs as submitted, so a lost graph can be built again.
+
+    Without `prepare_gradients`, the first trip neither computes gradients nor keeps graphs.
+    """
+
+    def __init__(
+        self, fleet: "Fleet", plan: Plan, values: Sequence[Any], seed: int, prepare_gradients: bool
+    ) -> None:
+        self.fleet, self.plan = fleet, plan
+        self.engine = fleet._running()
+        self.skipped: dict[int, SampleError] = {}
+        self.first: Replies | None = None
+        self.dtype = plan.number_dtype  # of a loss
+        self._inputs = Snapshot(plan.ports, values, plan.count, self.engine.store)
+        self._homes: list[Span] | None = None
+        options, call = plan.options, plan.call
+        shares = any(plan.ports[at].owner == SHARED for at in plan.trainable)
+        wanted = prepare_gradients and bool(plan.trainable)
+        # With "none", a shared gradient depends on weights that only backward knows.
+        self.eager = (
+            wanted and options.kind == LOSS and not (shares and options.reduction == "none")
+        )
+        self._call = dataclasses.replace(
+            call,
+            seed=seed,
+            eager=self.eager,
+            keep=wanted and not self.eager and options.source in (AUTOGRAD, VJP),
+            timeout=None if self.engine.inline else call.timeout,
+        )
+        self._fixed = shares and bool(call.modes[modes.DETERMINISTIC])
+        self._origin: list[Any] = []
+
+    def start(self, wait_for_device: bool = True) -> Trip:
+        return self._start(self._call, [], wait_for_device)
+
+    def finish(self, trip: Trip) -> Replies:
+        """Waits for the first trip, if it must."""
+        replies = self.first = self._replies(trip)
+        self.plan.history.shared = [*self._inputs.shared.values(), *self.plan.kept_parts]
+        if trip.call.keep:
+            self._origin = [trip.description]
+            self._homes = [
+                Span(start, stop, host, worker) if results.kept else Span(start, stop)
+                for start, stop, results, host, worker in replies.blocks
+            ]
+        return replies
+
+    def snapshot(self, order: int, ports: Sequence[Port], cotangents: Sequence[Any]) -> Snapshot:
+        keyed = [
+            port_of(cotangent_key(order, port.key), port.owner, cotangent)
+            for port, cotangent in zip(ports, cotangents, strict=True)
+        ]
+        return Snapshot(keyed, list(map(widened, cotangents)), self.plan.count, self.engine.store)
+
+    def derive(self, cotangents: list[Snapshot], keep: bool) -> Replies:
+        """The trip that weighs the results of each order with its cotangents."""
+        order = len(cotangents)
+        if order > 1 and self._call.source != AUTOGRAD:
+            raise FleetError(
+                f"the gradient of {self.plan.name} was written by hand or estimated, so it cannot "
+                'be differentiated again. A second derivative needs grad="autograd".'
+            )
+        self.fleet._running()
+        call = dataclasses.replace(
+            self._call,
+            order=order,
+            eager=False,
+            keep=keep,
+            origin=self._origin[0].id if self._origin else 0,
+        )
+        trip = None
+        try:
+            trip = self._start(call, cotangents, True)
+            replies = self._replies(trip)
+        except BaseException:
+            # Some workers may have used up their graphs.
+            self._homes = None
+            if trip:
+                self.engine.cancel(trip)
+            raise
+        if order == 1 and not keep:
+            self._homes = None
+        self._compare_redone(replies)
+        return replies
+
+    def _start(self, call: Any, cotangents: list[Snapshot], wait_for_device: bool) -> Trip:
+        plan, history = self.plan, self.plan.history
+        differentiates = bool(call.order or call.eager)
+        if differentiates and call.source in (FINITE, SPSA):
+            call = dataclasses.replace(call, pieces=self._pieces())
+        units, stage = plan.count * call.pieces, (call.order, call.eager)
+        fixed = self._fixed and (differentiates or call.keep)
+        block = fixed_block(units) if fixed else units
+        spans = self._homes or [Span(at, min(units, at + block)) for at in range(0, units, block)]
+        job = Job(
+            spans, history.costs.setdefault(stage, Cost()), self.fleet._retries, call.skip, fixed
+        )
+        job.omit = {
+            index * call.pieces + piece for index in self.skipped for piece in range(call.pieces)
+        }
+        snapshots = [self._inputs, *cotangents]
+        parts = [*plan.parts, *self._origin]
+        trip = Trip(call, job, snapshots, plan.items, parts, plan.name)
+        trip.reply_bytes = history.reply_bytes.setdefault(stage, [0, 0])
+        if differentiates:
+            trip.reply_bytes[:] = map(max, plan.gradient_bytes, (0, trip.reply_bytes[1]))
+        try:
+            self.engine.start(trip, wait_for_device)
+        except BaseException:
+            self.engine.cancel(trip)
+            raise
+        return trip
+
+    def _pieces(self) -> int:
+        if self._call.source == SPSA:
+            # Not by the number of workers: the order of this sum decides its rounding.
+            return min(self.plan.options.draws, 64)
+        enough = math.ceil(8 * max(1, self.engine.workers) / self.plan.count)
+        return max(1, min(enough, self.plan.coordinates // self.plan.count))
+
+    def wait(self, trip: Trip, timeout: float | None) -> None:
+        if not trip.done:
+            began = time.perf_counter()
+            try:
+                self.fleet._check_process()
+                ended = progress.wait(trip, timeout)
+            except KeyboardInterrupt:
+                self.engine.cancel(trip)
+                raise
+            finally:
+                now = time.perf_counter()
+                self.engine.records.count(wait_seconds=now - began)
+                self.engine.records.note_trainer(f"wait for {trip.name}", began, now)
+            if not ended:
+                raise TimeoutError(f"the call has not ended after {timeout} seconds; it goes on.")
+
+    def _replies(self, trip: Trip) -> Replies:
+        self.wait(trip, None)
+        if trip.failure:
+            raise trip.failure
+        replies = trip.replies
+        if trip.call.pieces > 1 and replies.blocks[-1].stop == trip.units:
+            replies.join_pieces(trip.call.pieces, set(trip.skipped))
+        notices.relay(entry for block in replies.blocks for entry in block.results.warnings)
+        self.skipped = self.skipped | trip.skipped
+        if trip.skipped:
+            self._report_skipped(trip.skipped)
+        return replies
+
+    def _report_skipped(self, skipped: dict[int, SampleError]) -> None:
+        first = skipped[min(skipped)]
+        if len(self.skipped) == self.plan.count:
+            raise type(first)(
+                f"every sample failed, so none is left. The first: {first}", first.index
+            )
+        indices = sorted(skipped)
+        listed = ", ".join(map(str, indices[:20])) + (", ..." if len(indices) > 20 else "")
+        notices.warn(f"skipped {len(indices)} of {self.plan.count} samples ({listed}): {first}")
+
+    def _compare_redone(self, replies: Replies) -> None:
+        """A gradient of some other output than the one that was used must never pass."""
+        if self.first is None:
+            return
+        values = list(self.first.outputs()) if self.plan.options.kind == LOSS else None
+        for start, _, results, *_ in replies.blocks:
+            for position, arrays in results.redone.items():
+                index = start + position
+                if values is None:
+                    pairs = [(self.first.array(key, index), now) for key, now in arrays.items()]
+                else:
+                    dtype = np.float64 if self.dtype is torch.float64 else np.float32
+                    pairs = [(np.array(values[index], dtype), arrays[VALUE])]
+                if not all(_agree(then, now) for then, now in pairs):
+                    raise SampleError(
+                        f"sample {index} had to run again for backward, and gave another output, "
+                        "so its gradient would be wrong. fn must depend only on its inputs and on "
+                        "the global random generators, not on time or on state in the worker.",
+                        index,
+                    )
+
+
+def _agree(then: Any, now: Any) -> bool:
+    if then is None or then.shape != now.shape:
+        return False
+    tolerance = np.finfo(then.dtype).eps ** 0.5
+    scale = np.abs(then[np.isfinite(then)]).max(initial=0)
+    return bool(np.allclose(now, then, tolerance, tolerance * scale, equal_nan=True))

@@ -1,0 +1,163 @@
+"""One evaluation of a function over all samples: what its chunks carry, and how it ended.
+
+The caller makes a trip and waits for it. In between, only the engine's thread touches it.
+"""
+
+import contextlib
+import threading
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from ..protocol import codec, work
+from ..protocol.errors import SampleError, SampleTimeoutError, WorkerCrashError
+from ..protocol.memory import Space
+from ..protocol.messages import CRASH, GONE, TIMEOUT, Payload
+from ..protocol.work import AUTOGRAD, UNLOADABLE, Call, Samples
+from .parts import Part, Store
+from .replies import Replies
+from .scheduler import Failure, Job, Span
+from .staging import Snapshot
+
+
+class Trip:
+    """`snapshots` has the inputs, then the cotangents of each order."""
+
+    def __init__(
+        self,
+        call: Call,
+        job: Job,
+        snapshots: Sequence[Snapshot],
+        items: list[list[Any]],
+        parts: Sequence[Part],
+        name: str,
+    ) -> None:
+        self.call, self.job, self.name = call, job, name
+        self.units = job.spans[-1].stop
+        self.replies = Replies(job.fixed)
+        self.skipped: dict[int, SampleError] = {}
+        self.parts = list(parts)
+        self.began, self.finished_units = time.monotonic(), 0
+        # The shared memory that a reply is offered, for the chunk and for each unit.
+        self.reply_bytes = [0, 0]
+        self._snapshots, self._items = snapshots, items
+        self._outcomes: list[BaseException | None] = []
+        # Not a Condition: Ctrl-C can leave one of those locked, and the engine would then hang.
+        self._gate = threading.Lock()
+        self._gate.acquire()
+
+    @property
+    def in_transit(self) -> bool:
+        return self._snapshots[-1].in_transit
+
+    def prepare(self, store: Store) -> None:
+        """Waits for the device, if it must, and completes the call's description."""
+        inputs, *cotangents = self._snapshots
+        for snapshot in self._snapshots:
+            snapshot.finish()
+            self.parts += snapshot.shared.values()
+        self.call.shared = {key: part.id for key, part in inputs.shared.items()}
+        self.call.cotangents = {
+            key: part.id for snapshot in cotangents for key, part in snapshot.shared.items()
+        }
+        self.description = Part(store, work.as_list(self.call))
+        self.by_id = {part.id: part for part in [self.description, *self.parts]}
+        self.payloads = {part.id: part.payload for part in self.by_id.values()}
+        self.needs = list(self.payloads)
+        self.unit_bytes = sum(snapshot.bytes for snapshot in self._snapshots) // self.units
+
+    def body(self, span: Span, omit: list[int], store: Store) -> tuple[Payload, Space | None, int]:
+        """With the memory for its reply, and its size in bytes, shared memory included."""
+        call = self.call
+        first, last = span.start // call.pieces, (span.stop - 1) // call.pieces + 1
+        # A worker that kept the graphs needs the cotangents alone.
+        bare = span.host != 0 and call.source == AUTOGRAD
+        snapshots = self._snapshots[bare:]
+        rows = {key: rows[first:last] for each in snapshots for key, rows in each.rows.items()}
+        ragged = [each.singles[first:last] for each in snapshots if each.singles]
+        singles = [
+            {key: array for arrays in sample for key, array in arrays.items()}
+            for sample in zip(*ragged, strict=True)
+        ]
+        items = None if bare else self._items[first:last]
+        space, place = None, None
+        size = self.reply_bytes[0] + (span.stop - span.start) * self.reply_bytes[1]
+        if store.arena and size > codec.INLINE_BYTES:
+            # Pages that the reply does not reach cost nothing.
+            space = Space(store.arena.allocate(size + size // 2))
+            place = [store.arena.locate(space.block) or 0, len(space.block)]
+        samples = Samples(span.start, span.stop, omit, rows, singles, items, place)
+        body = codec.encode(work.as_list(samples), store.arena)
+        in_memory = sum(each.bytes for each in snapshots if each.in_arena) * (last - first)
+        return body, space, codec.size_of(body) + in_memory * call.pieces // self.units
+
+    def received(self, size: int, units: int) -> None:
+        self.finished_units += units
+        each = (size - self.reply_bytes[0]) // units
+        self.reply_bytes[1] = max(each, self.reply_bytes[1] * 3 // 4)
+
+    def settle(self, error: BaseException | None) -> bool:
+        """Ends the trip, from any thread. Only the first ending counts."""
+        self._outcomes.append(error)
+        first = self._outcomes[0] is error
+        if first:
+            with contextlib.suppress(RuntimeError):
+                self._gate.release()
+        return first
+
+    @property
+    def done(self) -> bool:
+        return bool(self._outcomes)
+
+    @property
+    def failure(self) -> BaseException | None:
+        return self._outcomes[0] if self._outcomes else None
+
+    def wait(self, seconds: float) -> bool:
+        deadline = time.monotonic() + seconds
+        while not self._outcomes and (left := deadline - time.monotonic()) > 0:
+            # The gate opens for one waiter. Any other sees the outcome a moment later.
+            self._gate.acquire(timeout=min(left, 0.1))
+        return self.done
+
+    def error_for(self, failure: Failure, node: str | None) -> SampleError:
+        index = failure.unit // self.call.pieces
+        where = f" on node {node}" if node else ""
+        when = " in backward" if self.call.order else ""
+        sample, text = f"sample {index}", failure.text
+        times = f"{self.job.retries + 1} times" if self.job.retries else "once"
+        if failure.how == UNLOADABLE:
+            return SampleError(
+                f"{sample} could not start{where}: {self.name} cannot be loaded: {text}", index
+            )
+        if failure.how == TIMEOUT:
+            return SampleTimeoutError(
+                f"{sample} ran for longer than timeout={self.call.timeout} seconds{when}{where}. "
+                'Raise the timeout, or pass on_error="skip".',
+                index,
+            )
+        if failure.how == GONE:
+            return WorkerCrashError(
+                f"the chunk that starts at {sample} was lost again and again{where}: {text}.", index
+            )
+        if failure.how == CRASH and failure.outside_samples:
+            return WorkerCrashError(
+                f"a worker died {times}{where} while it loaded {self.name}, or the inputs or "
+                f"results of the chunk that starts at {sample}: {text}.",
+                index,
+            )
+        if failure.how == CRASH:
+            return WorkerCrashError(
+                f"{sample} killed its worker {times}{when}{where}: {text}. Run it with "
+                'Fleet(workers=0) under a debugger, or pass on_error="skip".',
+                index,
+            )
+        return SampleError(f"{sample} failed{when}{where}: {text}", index)
+
+    def conclude(self, nodes: dict[int, str]) -> None:
+        """Settles with what the scheduler found. `nodes` names the remote hosts."""
+        job = self.job
+        for _, failure in sorted(job.skipped.items(), reverse=True):
+            error = self.error_for(failure, nodes.get(failure.host))
+            self.skipped[error.index] = error
+        self.settle(job.failure and self.error_for(job.failure, nodes.get(job.failure.host)))
