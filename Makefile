@@ -1,0 +1,38 @@
+PYTHON ?= python3
+VENV ?= .venv
+TORCH ?= 2.13.0
+BIN := $(VENV)/bin
+
+.PHONY: demo test test-core test-oldest lint docs bench soak
+
+demo: $(VENV)/.has-examples
+	$(BIN)/python examples/forecast.py
+
+test: $(VENV)/.has-dev
+	$(BIN)/python -m pytest
+
+test-core: $(VENV)/.has-dev
+	$(BIN)/python -m pytest -m "not slow"
+
+# The oldest torch on the newest Python that the package declares.
+test-oldest:
+	$(MAKE) test PYTHON=$(or $(NEWEST_PYTHON),python3.13) VENV=.venv-oldest TORCH=2.11.0
+
+lint: $(VENV)/.has-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+docs: $(VENV)/.has-dev
+	$(BIN)/sphinx-build -W --keep-going -q docs docs/_build
+
+bench: $(VENV)/.has-bench
+	$(BIN)/python -m benchmarks
+
+soak: $(VENV)/.has-examples
+	$(BIN)/python -m benchmarks.soak
+
+$(VENV)/.has-%: pyproject.toml
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet torch==$(TORCH) --editable ".[$*]"
+	touch $@

@@ -1,0 +1,79 @@
+"""Fleets that the whole run shares, since each costs an import of torch."""
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+from nodes import serving
+
+import lossfleet
+from lossfleet.protocol import keys
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+torch.set_num_threads(1)
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_configuration(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CONFIG_HOME", str(tmp_path_factory.mktemp("config")))
+        patch.delenv("LOSSFLEET_ADDRESS", raising=False)
+        patch.delenv("LOSSFLEET_KEY_FILE", raising=False)
+        yield
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def key_file(tmp_path_factory):
+    path = tmp_path_factory.mktemp("key") / "key"
+    keys.create(path)
+    return path
+
+
+@pytest.fixture(scope="session")
+def node(key_file, tmp_path_factory):
+    """A node of two workers that cannot import the tests."""
+    with serving(
+        "--workers", 2, "--key-file", key_file, cwd=tmp_path_factory.mktemp("node")
+    ) as node:
+        yield node
+
+
+@pytest.fixture(scope="session")
+def local():
+    with lossfleet.Fleet(2) as fleet:
+        yield fleet
+
+
+@pytest.fixture(scope="session")
+def remote(node, key_file):
+    with lossfleet.connect(node.address, key_file=key_file) as fleet:
+        yield fleet
+
+
+@pytest.fixture(scope="session")
+def inline():
+    with lossfleet.Fleet(0) as fleet:
+        yield fleet
+
+
+@pytest.fixture(scope="session", params=["local", "remote", "inline"])
+def fleet(request):
+    """Every kind of fleet in turn."""
+    return request.getfixturevalue(request.param)
