@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from pathlib import Path
 from typing import Any
@@ -109,11 +110,17 @@ class _Placed:
         self._actors, self._workers = actors, workers
         self._asked: dict[Any, Any] = {}
         self._known: dict[Any, Address] = {}
+        # A look that came after `ray.shutdown()` would start a new Ray.
+        self._lock = threading.Lock()
 
     def __str__(self) -> str:
         return f"Ray, asked for {len(self._actors)} nodes of {self._workers} free CPUs"
 
     def __call__(self) -> list[Address]:
+        with self._lock:
+            return self._look()
+
+    def _look(self) -> list[Address]:
         import ray
 
         failure = None
@@ -133,7 +140,8 @@ class _Placed:
     def end(self) -> None:
         import ray
 
-        actors, self._actors = self._actors, []
+        with self._lock:
+            actors, self._actors = self._actors, []
         if ray.is_initialized():
             ending = [actor.end.remote() for actor in actors if actor in self._known]
             ray.wait(ending, num_returns=len(ending), timeout=8)

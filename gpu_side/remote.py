@@ -1,10 +1,10 @@
-"""The way to nodes on other machines, which may join, drain, die and come back."""
+"""The live links to nodes on other machines, which may join, drain, die and come back."""
 
+import collections
 import itertools
 import logging
 import os
 import platform
-import sys
 import threading
 import time
 from collections.abc import Collection, Iterator, Sequence
@@ -15,17 +15,19 @@ import zmq
 
 from ..protocol import codec, link, messages, sockets
 from ..protocol.addresses import Address
-from ..protocol.errors import AuthenticationError, ConnectError, ProtocolError, VersionError
+from ..protocol.errors import ConnectError, ProtocolError, VersionError
 from ..protocol.keys import Key
 from ..protocol.link import LANES, Connection
 from ..protocol.messages import Cancel, Chunk, Done, Drop, Hello, Lost, Refused, Roster
-from .discovery import Discovery, Finder, Found
+from .discovery import Discovery, Finder
 from .transport import Event, Joined, Left, Replied, Restarted, Stranded
+from .troubles import Troubles
 
 log = logging.getLogger("lossfleet")
 
-_QUIET_SECONDS = 2.0
 _ANSWER_SECONDS = 10.0
+# How long `connect` waits for the other nodes once one has answered.
+_STRAGGLER_SECONDS = 0.5
 _WORTH_A_LANE = 1 << 20
 
 
@@ -42,15 +44,10 @@ class _Link:
     turn: int = 0
     roster: Roster | None = None
 
-
-@dataclass
-class _Trouble:
-    """Why an endpoint is not in use. `lasting`: waiting will not mend it."""
-
-    error: ConnectError
-    lasting: bool = False
-    attempts: int = 0
-    retry_at: float = 0.0
+    @property
+    def serving(self) -> bool:
+        """A draining node does too, for as long as it holds a chunk."""
+        return bool(self.roster and (self.roster.workers or self.lane_of))
 
 
 class RemoteTransport:
@@ -62,16 +59,15 @@ class RemoteTransport:
         # Set once the first attempt to reach the nodes is over.
         self.settled = threading.Event()
         self.failure: ConnectError | None = None
-        self._poller, self._key, self._wait = poller, key, wait
+        self._poller, self._key = poller, key
         self._context = zmq.Context(min(LANES, os.cpu_count() or 1))
         self._context.max_sockets = 65535
         self._discovery = Discovery(finders)
         self._hosts = itertools.count(1)
         self._links: dict[int, _Link] = {}
         self._owners: dict[Any, tuple[_Link, Connection]] = {}  # by socket, monitors too
-        self._troubles: dict[Address, _Trouble] = {}
-        self._alone_since: float | None = None
-        self._said_so = False
+        self._troubles = Troubles(wait)
+        self._diagnoses: collections.deque[tuple[Address, ConnectError]] = collections.deque()
 
     def events(self, readable: Collection[Any]) -> Iterator[Event]:
         for socket in readable:
@@ -81,28 +77,30 @@ class RemoteTransport:
                 for each in known.lanes if socket is lane.monitor else [lane]:
                     yield from self._read(known, each)
                 if socket is lane.monitor and known.host in self._links:
-                    yield from self._lose(known, None)
+                    yield from self._on_ended(known)
 
     def tick(self, now: float, waiting: bool) -> Iterator[Event]:
+        while self._diagnoses:
+            self._troubles.note(*self._diagnoses.popleft(), now)
         found = self._discovery.found
-        endpoints = {endpoint for each in found for endpoint in each.endpoints}
-        for endpoint in endpoints - {known.endpoint for known in self._links.values()}:
-            trouble = self._troubles.get(endpoint)
-            if trouble is None or now >= trouble.retry_at:
-                self._open(endpoint, now)
-        for known in list(self._links.values()):
-            if known.roster is None and now > known.opened + _ANSWER_SECONDS:
-                yield from self._lose(known, None)
-        serving = any(known.roster and known.roster.workers for known in self._links.values())
+        due = self._troubles.due({endpoint for each in found for endpoint in each.endpoints}, now)
+        for endpoint in due - {known.endpoint for known in self._links.values()}:
+            self._open(endpoint, now)
+        unanswered = [known for known in self._links.values() if known.roster is None]
+        for known in unanswered:
+            if now > known.opened + _ANSWER_SECONDS:
+                yield from self._lose(known, ConnectError(link.NO_ANSWER))
+        serving = any(known.serving for known in self._links.values())
         self._discovery.eager = not serving
-        if serving or not (waiting or not self.settled.is_set()):
-            self._alone_since, self._said_so = None, False
-            if serving and all(
-                each.roster or now > each.opened + 0.5 for each in self._links.values()
-            ):
+        if serving or (self.settled.is_set() and not waiting):
+            self._troubles.carry_on()
+            if all(now > known.opened + _STRAGGLER_SECONDS for known in unanswered):
                 self.settled.set()
-        else:
-            yield from self._while_alone(now, found)
+        elif error := self._troubles.alone(found, now):
+            if not self.settled.is_set():
+                self.failure = error
+                self.settled.set()
+            yield Stranded(error)
 
     def send(self, host: int, message: Chunk | Drop) -> None:
         if (known := self._links.get(host)) is None:
@@ -146,10 +144,8 @@ class RemoteTransport:
             self._poller.register(socket, zmq.POLLIN)
 
     def _read(self, known: _Link, lane: Connection) -> Iterator[Event]:
-        if known.host not in self._links:
-            return
         try:
-            for frames in sockets.waiting(lane.socket):
+            while known.host in self._links and (frames := next(sockets.waiting(lane.socket), [])):
                 message = messages.decode(frames)
                 if isinstance(message, Roster):
                     yield from self._on_roster(known, message)
@@ -159,12 +155,10 @@ class RemoteTransport:
                 elif isinstance(message, Refused):
                     raise ProtocolError(f"the node refused a message: {message.cause!r}")
         except VersionError as error:
-            yield from self._lose(known, _Trouble(link.version_mismatch(error), lasting=True))
+            yield from self._lose(known, link.version_mismatch(error), lasting=True)
         except ProtocolError as error:
             # It may have been the reply that a chunk waits for, so the session starts afresh.
-            yield from self._lose(known, _Trouble(ConnectError(str(error))))
-        except _Unusable as unusable:
-            yield from self._lose(known, unusable.args[0])
+            yield from self._lose(known, ConnectError(str(error)))
 
     def _on_roster(self, known: _Link, roster: Roster) -> Iterator[Event]:
         before = known.roster
@@ -173,94 +167,45 @@ class RemoteTransport:
             if not roster.restricted and roster.python.split(".")[:2] != ours.split(".")[:2]:
                 cause = f"the node runs Python {roster.python!r} and the trainer {ours!r}"
                 error = ConnectError(f"{cause}; code travels only within one minor version")
-                raise _Unusable(_Trouble(error, lasting=True))
+                yield from self._lose(known, error, lasting=True)
+                return
             for other in self._links.values():
                 if other.roster and other.roster.node == roster.node:
-                    raise _Unusable(
-                        _Trouble(ConnectError(f"the same node as {other.endpoint}"), attempts=9)
-                    )
-            self._troubles.pop(known.endpoint, None)
+                    yield from self._lose(known, ConnectError(f"the same node as {other.endpoint}"))
+                    return
+            self._troubles.clear(known.endpoint)
         known.roster = roster
         if before is None or before.workers != roster.workers:
+            if not roster.workers:
+                draining = ConnectError("it is draining")
+                self._troubles.note(known.endpoint, draining, time.monotonic())
             yield Joined(known.host, max(0, roster.workers), str(known.endpoint))
         if before and roster.restarts > before.restarts:
             yield Restarted(known.host, roster.restarts - before.restarts, "see the node's log")
 
-    def _lose(self, known: _Link, trouble: _Trouble | None) -> Iterator[Event]:
+    def _on_ended(self, known: _Link) -> Iterator[Event]:
+        if known.roster:
+            yield from self._lose(known, ConnectError("the connection was lost"))
+            return
+        self._close_link(known)
+        self._troubles.hold(known.endpoint)
+        threading.Thread(target=self._diagnose, args=[known.endpoint], daemon=True).start()
+
+    def _diagnose(self, endpoint: Address) -> None:
+        self._diagnoses.append((endpoint, link.diagnose(endpoint, self._key)))
+
+    def _lose(self, known: _Link, error: ConnectError, lasting: bool = False) -> Iterator[Event]:
+        self._close_link(known)
+        self._troubles.note(known.endpoint, error, time.monotonic(), lasting)
+        if known.roster:
+            level = logging.WARNING if known.serving else logging.INFO
+            log.log(level, "node %s has left: %s", known.endpoint, error)
+            yield Left(known.host, str(error))
+
+    def _close_link(self, known: _Link) -> None:
         del self._links[known.host]
         for lane in known.lanes:
             for socket in (lane.socket, lane.monitor):
                 del self._owners[socket]
                 self._poller.unregister(socket)
             lane.close()
-        if known.roster:
-            trouble = trouble or _Trouble(ConnectError("the connection was lost"))
-            level = logging.WARNING if known.roster.workers else logging.INFO
-            log.log(level, "node %s has left: %s", known.endpoint, trouble.error)
-            yield Left(known.host, str(trouble.error))
-        if trouble:
-            self._note(known.endpoint, trouble)
-            return
-        pending = self._troubles.setdefault(known.endpoint, _Trouble(ConnectError("no answer yet")))
-        pending.retry_at = float("inf")
-        threading.Thread(target=self._diagnose, args=[known.endpoint], daemon=True).start()
-
-    def _diagnose(self, endpoint: Address) -> None:
-        error = link.diagnose(endpoint, self._key)
-        # Once may be a node that came up between the attempt and the diagnosis.
-        twice = {type(error), type(self._troubles[endpoint].error)} == {AuthenticationError}
-        self._note(endpoint, _Trouble(error, lasting=twice))
-
-    def _note(self, endpoint: Address, trouble: _Trouble) -> None:
-        before = self._troubles.get(endpoint)
-        trouble.attempts += before.attempts + 1 if before else 0
-        trouble.retry_at = time.monotonic() + min(0.05 * 2 ** min(trouble.attempts, 9), 2.0)
-        if self._alone_since is not None and not trouble.lasting:
-            trouble.retry_at = min(trouble.retry_at, time.monotonic() + 0.25)
-        if trouble.lasting and not (before and before.lasting) and self._alone_since is None:
-            log.warning("node %s cannot be used: %s", endpoint, trouble.error)
-        self._troubles[endpoint] = trouble
-
-    def _while_alone(self, now: float, found: list[Found]) -> Iterator[Event]:
-        self._alone_since = self._alone_since or now
-        waited = now - self._alone_since
-        hopeless = all(
-            not each.listing
-            and any(trouble.lasting for trouble in self._troubles_of(each).values())
-            for each in found
-        )
-        # Even with no patience, one attempt gets its answer.
-        if hopeless or waited > max(self._wait, 0.5):
-            errors = [
-                t.error for each in found for t in self._troubles_of(each).values() if t.lasting
-            ]
-            kind = type(errors[0]) if errors else ConnectError
-            after = "" if hopeless else f" within {self._wait:g} seconds"
-            error = kind(f"no node could be reached{after}. {self._explain(found)}")
-            self._alone_since, self._said_so = None, False
-            if not self.settled.is_set():
-                self.failure = error
-                self.settled.set()
-            yield Stranded(error)
-        elif waited > _QUIET_SECONDS and not self._said_so:
-            self._said_so = True
-            line = f"waiting up to {self._wait:g} seconds for a node. {self._explain(found)}"
-            print(f"lossfleet: {line}", file=sys.stderr, flush=True)
-
-    def _troubles_of(self, found: Found) -> dict[Address, _Trouble]:
-        return {each: self._troubles[each] for each in found.endpoints if each in self._troubles}
-
-    def _explain(self, found: list[Found]) -> str:
-        draining = {known.endpoint for known in self._links.values() if known.roster}
-        lines = [f"{each.name}: {each.problem}" for each in found if not each.endpoints]
-        for each in found:
-            troubles = self._troubles_of(each)
-            for endpoint in each.endpoints[:8]:
-                name = each.name if each.name == str(endpoint) else f"{each.name} ({endpoint})"
-                cause = troubles[endpoint].error if endpoint in troubles else "no answer yet"
-                lines.append(f"{name}: {'it is draining' if endpoint in draining else cause}")
-        return " ".join(line if line.endswith("?") else f"{line}." for line in lines)
-
-
-class _Unusable(Exception):
-    """The node has answered, but cannot be used. Holds a _Trouble."""

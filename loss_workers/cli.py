@@ -3,6 +3,7 @@
 import contextlib
 import json
 import logging
+import os
 import re
 import signal
 import socket
@@ -79,6 +80,7 @@ def serve(
             raise ValueError(f"--only {name!r} is not of the form package.module:name.")
     address = addresses.parse(listen, listening=True)
     metrics_address = addresses.parse(metrics, listening=True) if metrics else None
+    folder = None if announce is None else addresses.folder(announce)
     path = keys.find(key_file)
     if path == keys.default_path() and not path.exists():
         # Another node on the same home folder may be quicker.
@@ -90,14 +92,14 @@ def serve(
     count = workers or default_workers(threads)
     node = Node(address, keys.read(path), count, threads, only or None)
     with contextlib.closing(node):
-        line = f"lossfleet node listening on {node.address} with {count} workers"
+        line = f"lossfleet node listening on {node.address} with {count} worker{'s' * (count > 1)}"
         if metrics_address:
             from .metrics import publish
 
             line += f", metrics at http://{publish(node, metrics_address)}/metrics"
         while not node.ready and not signals:
             node.step()
-        with _announced(announce, node.address):
+        with _announced(folder, node.address):
             if not signals:
                 click.echo(line)
             while not signals:
@@ -108,14 +110,13 @@ def serve(
 
 
 @contextlib.contextmanager
-def _announced(folder: str | None, address: addresses.Address) -> Iterator[None]:
+def _announced(folder: Path | None, address: addresses.Address) -> Iterator[None]:
     if folder is None:
         yield
         return
     if address.host in ("0.0.0.0", "::"):
         address = address._replace(host=socket.gethostname())
-    # Trainers are given the same folder with this prefix, so people paste it here too.
-    file = addresses.announce(Path(folder.removeprefix("dir:")).expanduser(), address)
+    file = addresses.announce(folder, address)
     try:
         yield
     finally:
@@ -168,5 +169,7 @@ def keygen(file: str | None) -> None:
     try:
         keys.create(path)
     except FileExistsError:
+        if not os.path.lexists(path):
+            raise
         raise ValueError(f"{path} already exists, and a key is never overwritten.") from None
     click.echo(f"wrote a new key to {path}")

@@ -140,8 +140,8 @@ class Node:
     def _bind(self, listen: Address) -> Address:
         try:
             # IPv4 first: that is where most trainers look for `localhost`.
-            endpoint = min(addresses.resolve(listen), key=lambda each: ":" in each.host)
-            self._port.ipv6 = ":" in endpoint.host
+            endpoint = min(addresses.resolve(listen), key=lambda each: each.ipv6)
+            self._port.ipv6 = endpoint.ipv6
             self._port.bind(f"tcp://{endpoint}")
         except (zmq.ZMQError, ValueError) as error:
             self._context.destroy(0)

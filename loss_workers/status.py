@@ -14,7 +14,7 @@ from ..protocol.errors import AuthenticationError, FleetError, VersionError
 from ..protocol.keys import Key
 from ..protocol.messages import Hello, Roster
 
-_PATIENCE_MS = 3000
+_WAIT_SECONDS = 3.0
 _COLUMNS = {
     "workers": "workers",
     "busy": "busy",
@@ -34,21 +34,21 @@ def survey(sources: list[Source], key: Key) -> list[dict[str, Any]]:
         named += found
         if not found:
             entries.append({"address": f"dir:{source}", "error": "no node is announced there"})
+    named = list(dict.fromkeys(named))
     with zmq.Context() as context, ThreadPoolExecutor(32) as pool:
-        for answers in pool.map(lambda each: _ask_all(context, each, key), dict.fromkeys(named)):
-            entries += answers
+        asked = []
+        for address, lookup in [(each, pool.submit(addresses.resolve, each)) for each in named]:
+            try:
+                asked.append({at: pool.submit(_ask, context, at, key) for at in lookup.result()})
+            except ValueError as error:
+                entries.append({"address": str(address), "error": str(error)})
+        for answers in asked:
+            # A machine with both kinds of IP address has answered if it did so on one kind.
+            alive = {at.ipv6 for at, answer in answers.items() if not answer.result()["error"]}
+            entries += [
+                each.result() for at, each in answers.items() if not alive or at.ipv6 in alive
+            ]
     return list({entry.get("node", entry["address"]): entry for entry in entries}.values())
-
-
-def _ask_all(context: sockets.Context, address: Address, key: Key) -> list[dict[str, Any]]:
-    try:
-        endpoints = addresses.resolve(address)
-    except ValueError as error:
-        return [{"address": str(address), "error": str(error)}]
-    entries = [_ask(context, endpoint, key) for endpoint in endpoints]
-    # A machine with both kinds of IP address has answered if it did so on one kind.
-    alive = {"[" in entry["address"] for entry in entries if not entry["error"]}
-    return [entry for entry in entries if not alive or ("[" in entry["address"]) in alive]
 
 
 def _ask(
@@ -57,9 +57,9 @@ def _ask(
     connection = link.Connection(context, endpoint, key, link.session_name())
     try:
         sockets.send(connection.socket, Hello(trainer=False))
-        readable = zmq.select([connection.socket, connection.monitor], [], [], _PATIENCE_MS / 1000)[
-            0
-        ]
+        readable, *_ = zmq.select([connection.socket, connection.monitor], [], [], _WAIT_SECONDS)
+        if not readable:
+            raise FleetError(link.NO_ANSWER)
         if connection.socket not in readable:
             raise link.diagnose(endpoint, key)
         roster = messages.decode(sockets.receive(connection.socket))

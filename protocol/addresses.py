@@ -15,8 +15,12 @@ class Address(NamedTuple):
     host: str
     port: int
 
+    @property
+    def ipv6(self) -> bool:
+        return ":" in self.host
+
     def __str__(self) -> str:
-        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+        return f"[{self.host}]:{self.port}" if self.ipv6 else f"{self.host}:{self.port}"
 
 
 # A node, or a folder where nodes announce themselves.
@@ -31,14 +35,16 @@ def parse_all(given: Iterable[str | Iterable[str]]) -> list[Source]:
     """Takes strings and lists of them; a string may hold several addresses."""
     texts: list[str] = []
     for entry in given or [os.environ.get("LOSSFLEET_ADDRESS", "")]:
-        for text in entry if isinstance(entry, (list, tuple, set)) else [entry]:
+        several = isinstance(entry, Iterable) and not isinstance(entry, (str, bytes))
+        for text in entry if several else [entry]:
             if not isinstance(text, str):
                 raise TypeError(
                     f'an address is a string such as "host:7450" or "dir:PATH", not {text!r}.'
                 )
             texts += _separate(text)
     if not texts:
-        raise ValueError("no address was given, and LOSSFLEET_ADDRESS is not set.")
+        unset = "" if given else ", and LOSSFLEET_ADDRESS is not set"
+        raise ValueError(f"no address was given{unset}.")
     return list(dict.fromkeys(map(_source, texts)))
 
 
@@ -60,9 +66,16 @@ def _separate(text: str) -> list[str]:
 def _source(text: str) -> Source:
     if not text.lower().startswith("dir:"):
         return parse(text)
-    if not text[4:]:
-        raise ValueError("`dir:` needs the folder that the nodes were given as --announce.")
-    return Path(text[4:]).expanduser().absolute()
+    return folder(text)
+
+
+def folder(text: str) -> Path:
+    """Where nodes announce themselves, with or without ``dir:``."""
+    if not (path := re.sub(r"(?i)^dir:\s*", "", text.strip())):
+        raise ValueError(
+            f"{text!r} names no folder. Write dir:PATH, and serve with --announce PATH."
+        )
+    return Path(os.path.expanduser(path)).absolute()
 
 
 def parse(text: str, *, listening: bool = False) -> Address:
@@ -82,7 +95,10 @@ def parse(text: str, *, listening: bool = False) -> Address:
         raise ValueError(f"{text!r} is not an address. Write {hint}.")
     host, port = match[2], str(DEFAULT_PORT) if match[3] is None else match[3]
     if match[1]:
-        host = str(ipaddress.ip_address(match[1]))
+        try:
+            host = str(ipaddress.ip_address(match[1]))
+        except ValueError:
+            raise ValueError(f"{text!r}: only an IPv6 address goes in brackets.") from None
     elif host.isdecimal():
         raise ValueError(f"{text!r} has no host. Write host:port, as in 127.0.0.1:{host}.")
     lowest = 0 if listening else 1

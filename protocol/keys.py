@@ -5,6 +5,7 @@ The file holds one line: ``lossfleet-key-1:`` and 32 random bytes in hexadecimal
 
 import hashlib
 import hmac
+import json
 import os
 import re
 import secrets
@@ -41,7 +42,10 @@ def default_path() -> Path:
 
 def find(given: str | os.PathLike[str] | None) -> Path:
     chosen = given or os.environ.get("LOSSFLEET_KEY_FILE", "").strip()
-    return Path(chosen).expanduser() if chosen else default_path()
+    if _PREFIX in os.fspath(chosen).lower():
+        # Every later message would repeat it as the file's name.
+        raise ValueError("the key itself was given in place of its file's path. Give the path.")
+    return Path(os.path.expanduser(chosen)) if chosen else default_path()
 
 
 def create(path: Path) -> None:
@@ -57,7 +61,9 @@ def create(path: Path) -> None:
 def read(path: Path) -> Key:
     """Raises ValueError with the cause, and never with the file's content."""
     try:
-        text = path.read_text("utf-8-sig").strip()
+        data = path.read_bytes()
+        # PowerShell's `>` writes UTF-16.
+        text = data.decode(json.detect_encoding(data)).strip()
     except FileNotFoundError:
         raise ValueError(
             f"there is no key file at {path}. Trainer and nodes need the same key: copy it here, "
@@ -66,7 +72,7 @@ def read(path: Path) -> Key:
     except OSError as error:
         raise ValueError(f"the key file {path} cannot be read: {error.strerror}.") from None
     except UnicodeError:
-        raise ValueError(f"the key file {path} is not UTF-8 text. Copy it again.") from None
+        raise ValueError(f"the key file {path} is not text. Copy it again.") from None
     if not re.fullmatch(f"{_PREFIX}[0-9a-f]{{64}}", text, re.IGNORECASE):
         cut = len(text) < len(_PREFIX) + 64 and _PREFIX.startswith(text[: len(_PREFIX)])
         fault = "is empty" if not text else "is cut short" if cut else "is not a lossfleet key"

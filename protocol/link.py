@@ -12,6 +12,7 @@ from .keys import Key
 
 # A node takes the connections whose names start alike as one trainer's.
 SESSION_NAME_BYTES = 17
+NO_ANSWER = "no answer; the machine may be down, frozen or behind a firewall"
 # The most connections that a trainer opens to one node.
 LANES = 4
 
@@ -36,7 +37,7 @@ class Connection:
     def __init__(self, context: sockets.Context, endpoint: Address, key: Key, name: bytes) -> None:
         self.socket = sockets.open_socket(context, zmq.DEALER, name)
         sockets.secure_client(self.socket, key)
-        self.socket.ipv6 = ":" in endpoint.host
+        self.socket.ipv6 = endpoint.ipv6
         self.socket.reconnect_ivl = -1
         self.socket.connect_timeout = 5000
         # pyzmq's own name for a monitor repeats with the descriptor, and may still be bound.
@@ -69,7 +70,7 @@ def diagnose(endpoint: Address, key: Key) -> ConnectError:
             with probe.makefile("rb") as stream:
                 answer = stream.read(len(greeting))
     except TimeoutError:
-        return ConnectError("no answer; the machine may be down, frozen or behind a firewall")
+        return ConnectError(NO_ANSWER)
     except ConnectionRefusedError:
         return ConnectError(
             "connection refused; is `lossfleet serve` running there, with --listen on that address?"
