@@ -1,0 +1,101 @@
+"""Forward plus backward of a per-sample loss, for lossfleet and everything it stands beside."""
+
+import time
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from . import workloads
+from .processes import Team, idle_percent
+from .race import CONTENDERS, PROCESS_PEERS, ROUNDS, line_up, race, speed, standing
+from .results import Figure, Options, Result
+from .workloads import Integration, Loss
+
+NAMES = (
+    *("demo", "tiny", "tiny-returned", "tiny-other", "fine", "skewed", "sequential"),
+    *("large", "large-returned", "large-other"),
+)
+RETURNED: dict[str, Any] = {
+    "function": "benchmarks.losses:squared_error_returned",
+    "grad": "returned",
+}
+
+
+class Case(NamedTuple):
+    description: str
+    workload: Loss
+    over_peer: float  # targets: speed over the fastest process peer, percent of the ceiling
+    of_ceiling: float | None = None
+    rounds: int = ROUNDS
+
+
+def cases(options: Options) -> dict[str, Case]:
+    from soft_dtw import BATCH, HORIZON
+
+    size, mebibytes = options.size, options.size(64, 4)
+    demo = Loss(
+        function="soft_dtw:soft_dtw",
+        grad="returned",
+        shared={"gamma": 0.1},
+        samples=BATCH,
+        shape=(size(HORIZON, 8),),
+    )
+    images = Loss(samples=size(256, 8), shape=(3, 64, 64))
+    return {
+        "demo": Case(f"{BATCH} samples of soft-DTW in numba, horizon {HORIZON}", demo, 1, 90),
+        "tiny": Case("32 samples of 100 floats, squared error by autograd", Loss(), 1.2),
+        "tiny-returned": Case("tiny, with a returned gradient", Loss(**RETURNED), 1.2),
+        "tiny-other": Case("128 samples of 4 x 8 floats", Loss(samples=128, shape=(4, 8)), 1.2),
+        "fine": Case(
+            "64 samples of about 0.15 ms in pure Python",
+            Integration(samples=64, median_steps=size(500, 10)),
+            1.15,
+        ),
+        "skewed": Case(
+            "32 samples of log-normal cost, in pure Python",
+            Integration(median_steps=size(6000, 10), sigma=1),
+            1.05,
+        ),
+        "sequential": Case(
+            "32 samples of a 100-step torch recurrence", workloads.sequential(size(100, 2)), 1, 95
+        ),
+        "large": Case(
+            "64 MiB in 32 samples, squared error by autograd",
+            workloads.large(mebibytes),
+            2,
+            rounds=5,
+        ),
+        "large-returned": Case(
+            "large, with a returned gradient", workloads.large(mebibytes, **RETURNED), 2, rounds=5
+        ),
+        "large-other": Case("256 images of 3 x 64 x 64 and as many targets", images, 2, rounds=5),
+    }
+
+
+def run(names: list[str], options: Options) -> Iterator[Result]:
+    known = cases(options)
+    with line_up([name for name in CONTENDERS if name != "ddp"], options) as teams:
+        absent = [name for name in PROCESS_PEERS if name not in teams]
+        caveat = f"; without {', '.join(absent)}" if absent else ""
+        for name in names:
+            case = known[name]
+            timings = race(teams, case.workload, options, case.rounds)
+            present = [peer for peer in PROCESS_PEERS if peer in timings]
+            fastest = min(present, key=lambda peer: timings[peer].median_ms, default=None)
+            measure = f"speed over the fastest process peer ({fastest or 'none'}{caveat})"
+            lead = Figure(measure, speed(timings, fastest), "x", case.over_peer)
+            figures = [lead, *standing(timings, case.of_ceiling)]
+            yield Result(name, case.description, figures, timings)
+        if (idle := _idle(teams, options)).figures:
+            yield idle
+
+
+def _idle(teams: dict[str, Team], options: Options) -> Result:
+    figures = []
+    for name, team in teams.items():
+        if name in PROCESS_PEERS or name == "lossfleet":
+            with team.turn():
+                time.sleep(0 if options.quick else 0.2)  # overdue timers fire first
+                used = idle_percent(team.processes(), options.size(1000, 50) / 1000)
+            figures.append(Figure(f"share of a core, {name}", used, "%"))
+    description = "what each pool uses between calls; it is stopped while another is timed"
+    return Result("between-calls", description, figures)

@@ -1,0 +1,145 @@
+"""Objects that live in processes of their own, to be called, paused and measured from outside."""
+
+import contextlib
+import gc
+import multiprocessing
+import signal
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from multiprocessing.connection import Connection, wait
+from typing import Any
+
+import psutil
+
+DEADLINE = 300.0  # seconds for any one call
+
+# Children fork from a template that has only imported. Any optimizer would load Dynamo.
+CONTEXT = multiprocessing.get_context("forkserver")
+CONTEXT.set_forkserver_preload(["torch", "torch._dynamo"])
+
+
+class Team:
+    """One process for each factory, holding the context manager that the factory builds.
+
+    Whatever those processes start belongs to the team too.
+    """
+
+    def __init__(self, *factories: Callable[[], Any]) -> None:
+        self._links: list[Connection] = []
+        self._members: list[multiprocessing.process.BaseProcess] = []
+        self._paused: list[psutil.Process] = []
+        for factory in factories:
+            near, far = CONTEXT.Pipe()
+            member = CONTEXT.Process(target=_serve, args=(factory, far))
+            member.start()
+            far.close()
+            self._links.append(near)
+            self._members.append(member)
+
+    def call(self, method: str, *args: object) -> list[Any]:
+        """Call a method in every member at once, and return their answers in order."""
+        self.send(method, *args)
+        return self.receive()
+
+    def send(self, method: str, *args: object) -> None:
+        for link in self._links:
+            link.send((method, args))
+
+    def answered(self, timeout: float) -> bool:
+        return bool(wait([*self._links, *(m.sentinel for m in self._members)], timeout))
+
+    def receive(self) -> list[Any]:
+        answers: dict[object, Any] = {}
+        while len(answers) < len(self._links):
+            ready = wait([*self._links, *(m.sentinel for m in self._members)], DEADLINE)
+            links = [link for link in self._links if link in ready]
+            if not links:
+                raise RuntimeError("a benchmark process died" if ready else "no answer in time")
+            for link in links:
+                failure, answers[link] = link.recv()
+                if failure:
+                    raise RuntimeError(f"a benchmark process failed:\n{failure}")
+        return [answers[link] for link in self._links]
+
+    def processes(self) -> list[psutil.Process]:
+        """Every process of the team, parents before their children."""
+        found = []
+        for member in self._members:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                root = psutil.Process(member.pid)
+                found += [root, *root.children(recursive=True)]
+        return found
+
+    def pause(self) -> None:
+        self._paused = self.processes()
+        _signal(self._paused, signal.SIGSTOP)
+
+    def resume(self) -> None:
+        _signal(self._paused[::-1], signal.SIGCONT)
+        self._paused = []
+
+    @contextlib.contextmanager
+    def turn(self) -> Iterator[None]:
+        """Let a paused team run for the length of the block."""
+        self.resume()
+        try:
+            yield
+        finally:
+            self.pause()
+
+    def __enter__(self) -> "Team":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.resume()
+        processes = self.processes()
+        for link in self._links:
+            link.close()
+        for member in self._members:
+            member.join(15)
+        _signal(processes, signal.SIGKILL)
+
+
+def memory_mb(processes: list[psutil.Process]) -> float:
+    """Proportional set size, so that a page which several of them map counts once."""
+    return _total(processes, lambda process: process.memory_full_info().pss) / 1e6
+
+
+def idle_percent(processes: list[psutil.Process], seconds: float) -> float:
+    """The share of one core that the processes use over the next ``seconds``."""
+
+    def used(process: psutil.Process) -> float:
+        return sum(process.cpu_times()[:2])
+
+    before = _total(processes, used)
+    time.sleep(seconds)
+    return 100 * (_total(processes, used) - before) / seconds
+
+
+def _total(processes: list[psutil.Process], read: Callable[[psutil.Process], float]) -> float:
+    total = 0.0
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            total += read(process)
+    return total
+
+
+def _signal(processes: list[psutil.Process], number: signal.Signals) -> None:
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.send_signal(number)
+
+
+def _serve(factory: Callable[[], Any], link: Connection) -> None:
+    # The first collection copies every page inherited from the template. Keep that out of
+    # the times and memory figures that follow.
+    gc.collect()
+    with link, contextlib.suppress(EOFError, ConnectionError, KeyboardInterrupt):
+        try:
+            with factory() as held:
+                while True:
+                    method, args = link.recv()
+                    link.send((None, getattr(held, method)(*args)))
+        except Exception:
+            link.send((traceback.format_exc(), None))

@@ -1,0 +1,214 @@
+"""Time contenders against each other, and check that their gradients agree.
+
+Each contender has a trainer process of its own, so none pays for another's threads, imports or
+heap. While one is timed, every process of the others is stopped. Ray, Dask and
+torch RPC all use CPU when idle. A turn opens off the clock, so that overdue timers fire first.
+"""
+
+import contextlib
+import functools
+import math
+import statistics
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from . import rivals
+from .contender import Ceiling, Contender, DataParallel, Lossfleet, Seat, Setting
+from .processes import CONTEXT, DEADLINE, Team
+from .results import Figure, Options, Timing
+from .workloads import Workload
+
+PROCESS_PEERS: dict[str, type[Contender]] = {
+    "pool": rivals.Pool,
+    "joblib": rivals.Joblib,
+    "ray": rivals.Ray,
+    "dask": rivals.Dask,
+    "rpc": rivals.Rpc,
+    "rpc-uv": rivals.RpcOverSockets,
+}
+CONTENDERS: dict[str, type[Contender]] = {
+    "loop": Contender,
+    "threads": rivals.Threads,
+    **PROCESS_PEERS,
+    "ddp": DataParallel,
+    "lossfleet": Lossfleet,
+    "ceiling": Ceiling,
+}
+
+ROUNDS = 8
+TURN_SECONDS = 0.08  # timed, at least one step
+SETTLE_SECONDS = 0.03  # untimed steps; or a wait, where one step takes over SLOW_SECONDS
+SLOW_SECONDS = 0.08
+TRIAL_SECONDS = 0.3  # for each choice
+TOLERANCE = 1e-3  # of the largest entry in a fingerprint
+
+
+@contextlib.contextmanager
+def launch(kinds: dict[str, type[Contender]], workers: int) -> Iterator[dict[str, Team]]:
+    """A started team of each kind, paused until its first turn."""
+    with contextlib.ExitStack() as stack:
+        teams, seats = {}, {}
+        for name, kind in kinds.items():
+            folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="lf"))
+            barrier = CONTEXT.Barrier(kind.ranks(workers))
+            seats[name] = [Seat(workers, rank, barrier, folder) for rank in range(barrier.parties)]
+            factories = (functools.partial(kind, seat) for seat in seats[name])
+            teams[name] = stack.enter_context(Team(*factories))
+            teams[name].send("start")
+        # Each is paused once it is up, since some would spin and slow the others' start.
+        starting, deadline = list(teams.values()), time.monotonic() + DEADLINE
+        while starting:
+            team = starting.pop(0)
+            if team.answered(0.02) or time.monotonic() > deadline:
+                team.receive()
+                team.pause()
+            else:
+                starting.append(team)
+        yield teams
+
+
+def line_up(names: list[str], options: Options) -> AbstractContextManager[dict[str, Team]]:
+    """Teams for those of the named contenders that the options select."""
+    kinds = {name: CONTENDERS[name] for name in names if name in options.contenders}
+    return launch(kinds, options.workers)
+
+
+@dataclass
+class Entrant:
+    """A team with a workload loaded."""
+
+    team: Team
+    setting: Setting = field(default_factory=dict)
+    runner_up: Setting | None = None
+    pace: float = math.inf  # seconds a step, roughly
+    fingerprints: dict[int, np.ndarray] = field(default_factory=dict)
+
+    @property
+    def settings(self) -> list[Setting]:
+        return [self.setting, *([self.runner_up] if self.runner_up else [])]
+
+    def run(self, numbers: range, setting: Setting) -> list[float]:
+        """Seconds for each step, which lasts as long as its slowest rank."""
+        seconds = []
+        ranks = self.team.call("run", numbers, setting)
+        for number, *records in zip(numbers, *ranks, strict=True):
+            seconds.append(max(record[0] for record in records))
+            self.fingerprints[number] = sum(record[1] for record in records)
+        return seconds
+
+    def steps_in(self, seconds: float) -> int:
+        return max(1, min(200, round(seconds / self.pace)))
+
+
+def enter(team: Team, workload: Workload, options: Options) -> Entrant:
+    """Load the workload, warm the workers up, and settle the team's choices one at a time."""
+    with team.turn():
+        choices = team.call("load", workload)[0]
+        entrant = Entrant(team, {key: values[len(values) // 2] for key, values in choices.items()})
+        seconds = entrant.run(range(options.size(2, 1)), entrant.setting)
+        if options.quick:
+            return entrant
+        entrant.pace = seconds[-1]
+        for key, values in choices.items():
+            _trial(entrant, [{**entrant.setting, key: value} for value in values])
+        if not choices and entrant.pace < SLOW_SECONDS:
+            _trial(entrant, [{}])  # as warm as the others
+    return entrant
+
+
+def _trial(entrant: Entrant, settings: list[Setting]) -> None:
+    """Adopt the fastest setting. They take turns, and the clearly slower ones drop out."""
+    trials: list[tuple[Setting, list[float]]] = [(setting, []) for setting in settings]
+    began, leaders = time.monotonic(), trials
+    for lap in range(1, 21):
+        for setting, seconds in leaders:
+            number = max(entrant.fingerprints) + 1
+            seconds += entrant.run(range(number, number + 1), setting)
+        # Noise only adds time, so a setting is dropped for its best step and chosen for its median.
+        trials.sort(key=lambda trial: min(trial[1]))
+        leaders = [trial for trial in trials if min(trial[1]) < min(trials[0][1]) * (1 + 1 / lap)]
+        if time.monotonic() - began > TRIAL_SECONDS:
+            if lap > 1 or len(leaders) == 1:
+                break
+            leaders = leaders[:2]
+    entrant.setting, seconds = min(leaders, key=lambda trial: statistics.median(trial[1]))
+    entrant.pace = statistics.median(seconds)
+    # A noisy trial must not handicap a peer. Where steps are cheap, the next best races too.
+    others = [setting for setting, _ in trials if setting != entrant.setting]
+    entrant.runner_up = others[0] if others and entrant.pace < SLOW_SECONDS else None
+
+
+def _turn(entrant: Entrant, first: int) -> list[list[float]]:
+    """The seconds of one turn's timed steps, for each of the entrant's settings."""
+    timed = []
+    with entrant.team.turn():
+        if entrant.pace < SLOW_SECONDS:
+            entrant.run(range(first - entrant.steps_in(SETTLE_SECONDS), first), entrant.setting)
+        else:
+            time.sleep(SETTLE_SECONDS)
+        count = entrant.steps_in(TURN_SECONDS / len(entrant.settings))
+        for index, setting in enumerate(entrant.settings):
+            timed.append(
+                entrant.run(range(first + index * count, first + (index + 1) * count), setting)
+            )
+    return timed
+
+
+def interleave(entrants: dict[str, Entrant], rounds: int) -> dict[str, Timing]:
+    """Give each entrant one turn a round, in an order that rotates. Its better setting counts."""
+    names = list(entrants)
+    seconds = {name: [[] for _ in entrants[name].settings] for name in names}
+    for lap in range(rounds):
+        shift = lap % max(1, len(names))
+        for name in names[shift:] + names[:shift]:
+            for so_far, new in zip(
+                seconds[name], _turn(entrants[name], 1000 * (lap + 1)), strict=True
+            ):
+                so_far += new
+    return {
+        name: min(map(summarise, seconds[name], entrant.settings), key=lambda t: t.median_ms)
+        for name, entrant in entrants.items()
+    }
+
+
+def summarise(seconds: list[float], setting: Setting | None = None) -> Timing:
+    low, median, high = (1e3 * np.percentile(seconds, [25, 50, 75])).tolist()
+    return Timing(median, (low, high), len(seconds), setting or {})
+
+
+def check_agreement(fingerprints: dict[str, dict[int, np.ndarray]]) -> None:
+    """Raise unless each step's gradient is that of the first contender which ran that step."""
+    first: dict[int, tuple[str, np.ndarray]] = {}
+    for name, steps in fingerprints.items():
+        for number, found in steps.items():
+            other, expected = first.setdefault(number, (name, found))
+            if not np.abs(found - expected).max() < TOLERANCE * np.abs(expected).max():
+                raise RuntimeError(f"the gradients of {name} and {other} differ on step {number}")
+
+
+def race(
+    teams: dict[str, Team], workload: Workload, options: Options, rounds: int = ROUNDS
+) -> dict[str, Timing]:
+    entrants = {name: enter(team, workload, options) for name, team in teams.items()}
+    timings = interleave(entrants, options.size(rounds, 1))
+    check_agreement({name: entrant.fingerprints for name, entrant in entrants.items()})
+    return timings
+
+
+def speed(timings: dict[str, Timing], other: str | None, scale: float = 1) -> float | None:
+    """lossfleet's speed over another contender's, as a ratio of medians, if both ran."""
+    if other not in timings or "lossfleet" not in timings:
+        return None
+    return scale * timings[other].median_ms / timings["lossfleet"].median_ms
+
+
+def standing(timings: dict[str, Timing], ceiling_percent: float | None) -> list[Figure]:
+    return [
+        Figure("speed over the loop", speed(timings, "loop"), "x"),
+        Figure("share of the ceiling", speed(timings, "ceiling", 100), "%", ceiling_percent),
+    ]

@@ -1,0 +1,152 @@
+"""Many workers, many samples, many bytes, and a GPU."""
+
+import functools
+import os
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import psutil
+import torch
+
+import lossfleet
+
+from . import losses, workloads
+from .contender import Lossfleet
+from .growth import grow
+from .meter import measure, share_of_ideal
+from .processes import idle_percent
+from .race import launch, line_up, race, speed, summarise
+from .results import Figure, Options, Result
+from .workloads import Batch, Loss, Step
+
+GPU_CORES = 16
+
+
+class Crowd(Lossfleet):
+    """A trainer whose only descendants are its fleet: one node, and that node's workers."""
+
+    def survey(self, options: Options) -> Result:
+        workers = self.seat.workers
+        workload = workloads.waiting(4 * workers, 0.05)
+        trainer, step = psutil.Process(), workload.through(self.fleet)
+        for number in range(options.size(5, 0)):  # workers are still starting
+            step(workload.inputs(number))
+        reading = measure(self.fleet, workload, options.size(15, 1))
+
+        processes = trainer.children(recursive=True)
+        leaves = [worker for node in trainer.children() for worker in node.children()]
+        if len(leaves) != workers:
+            raise RuntimeError(f"found {len(leaves)} worker processes in place of {workers}")
+        private = max(worker.memory_full_info().uss for worker in leaves) / 1e6
+        time.sleep(0 if options.quick else 0.5)
+        idle = idle_percent([trainer, *processes], options.size(5000, 100) / 1000)
+        figures = [
+            share_of_ideal(reading, workload, workers, 85),
+            Figure("private memory of the largest worker afterwards", private, "MB", at_most=30),
+            Figure("share of a core when idle, trainer included", idle, "%", at_most=1),
+        ]
+        description = "112 workers, 448 samples that wait 50 ms, an autograd loss with backward"
+        return Result("many-workers", description, figures, {"lossfleet": reading.timing})
+
+
+def _many_workers(options: Options) -> Result:
+    with launch({"crowd": Crowd}, options.size(112, 4)) as teams, teams["crowd"].turn():
+        return teams["crowd"].call("survey", options)[0]
+
+
+def _start_up(options: Options) -> Result:
+    def first_result(workers: int) -> float:
+        began = time.perf_counter()
+        with lossfleet.Fleet(workers) as fleet:
+            workload.through(fleet)(workload.inputs(0))
+            return time.perf_counter() - began
+
+    workload = Loss()
+    first_result(0)  # the trainer's own imports would count against whichever came first
+    seconds: dict[int, list[float]] = {1: [], 16: []}
+    for lap in range(options.size(3, 1)):
+        for workers in sorted(seconds, reverse=bool(lap % 2)):
+            seconds[workers].append(first_result(workers))
+    one, many = summarise(seconds[1]), summarise(seconds[16])
+    figure = Figure("16 workers over one", many.median_ms / one.median_ms, "x", at_most=1.5)
+    description = "from Fleet() to the gradient of a first call of 32 samples"
+    return Result("start-up", description, [figure], {"1 worker": one, "16 workers": many})
+
+
+def _tenfold(name: str, description: str, small: Loss, options: Options) -> Result:
+    growth = grow(small, replace(small, samples=10 * small.samples), options)
+    ratio = growth.after_mb / growth.before_mb if growth.before_mb > 0 else None
+    memory = Figure("memory, ten times the work over one", ratio, "x", at_most=11)
+    figures = [growth.time_figure(), *growth.memory_figures(), memory]
+    return Result(name, description, figures, growth.timings)
+
+
+def _more_samples(options: Options) -> Result:
+    small = Loss(samples=options.size(10_000, 20))
+    return _tenfold("more-samples", "10,000 and 100,000 samples of 100 floats", small, options)
+
+
+def _more_bytes(options: Options) -> Result:
+    small = workloads.large(options.size(64, 2))
+    return _tenfold("more-bytes", "batches of 64 and 640 MiB", small, options)
+
+
+@dataclass(frozen=True, kw_only=True)
+class AfterModel(Loss):
+    """A model on the device, then the loss. The loop runs the loss on the CPU as well."""
+
+    device: str
+
+    @functools.cached_property
+    def model(self) -> torch.nn.Module:
+        torch.manual_seed(0)
+        width, nn = self.shape[-1], torch.nn
+        layers = nn.Linear(width, 512), nn.Tanh(), nn.Linear(512, width)
+        return nn.Sequential(*layers).to(self.device)
+
+    def inputs(self, step: int) -> Batch:
+        self.model.zero_grad()
+        batch = super().inputs(step)
+        features = batch.pred.detach().to(self.device).requires_grad_()
+        return Batch(features, batch.target.to(self.device))
+
+    def plain(self, batch: Batch) -> None:
+        super().plain(Batch(self.model(batch.pred).cpu(), batch.target.cpu()))
+        batch.pred.grad.sum().item()  # waits for the device
+
+    def through(self, fleet: "lossfleet.Fleet") -> Step:
+        criterion = fleet.loss(losses.recurrence_error)
+
+        def step(batch: Batch) -> None:
+            criterion(self.model(batch.pred), batch.target).backward()
+            batch.pred.grad.sum().item()
+
+        return step
+
+
+def _gpu(options: Options) -> Result:
+    timings = {}
+    if torch.cuda.is_available() and len(os.sched_getaffinity(0)) >= GPU_CORES:
+        loss = workloads.sequential(options.size(100, 2), samples=256)
+        with line_up(["loop", "lossfleet"], replace(options, workers=GPU_CORES)) as teams:
+            timings = race(teams, AfterModel(**vars(loss), device="cuda"), options)
+    description = "a GPU model and 256 samples of the sequential loss; needs CUDA and 16 cores"
+    figure = Figure("speed over the loop", speed(timings, "loop"), "x", 14)
+    return Result("gpu", description, [figure], timings)
+
+
+MEASUREMENTS = {
+    "many-workers": _many_workers,
+    "start-up": _start_up,
+    "more-samples": _more_samples,
+    "more-bytes": _more_bytes,
+    "gpu": _gpu,
+}
+NAMES = tuple(MEASUREMENTS)
+
+
+def run(names: list[str], options: Options) -> Iterator[Result]:
+    if "lossfleet" in options.contenders:
+        for name in names:
+            yield MEASUREMENTS[name](options)
