@@ -156,9 +156,12 @@ def refuse_wrapper(module: torch.nn.Module) -> None:
 
 
 def reduce_lifted(value: Any, leaf: Callable[[Any], Tree]) -> Any:
-    """A reduce tuple that leaves a tensor, an array or a handle out of a pickle."""
+    """A reduce tuple that leaves a tensor, an array or a handle out of a pickle, or None."""
     if isinstance(value, Handle) or trees.is_plain_array(value) or is_dense(value):
         return mirror.lifted, (leaf(value),)
+    if isinstance(value, torch.nn.Module) and "parametrizations" in value._modules:
+        # It refuses to be pickled because its class is made on the fly; such classes travel here.
+        return object.__new__, (type(value),), vars(value)
     if isinstance(value, torch.Tensor):
         # A sparse tensor copies its pieces, so it could not follow slots that change.
         return pickle.loads, (pickle.dumps(value.cpu()),)

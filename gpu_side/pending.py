@@ -11,6 +11,7 @@ import torch
 from ..protocol.work import LOSS
 from . import buffers, notices
 from .assemble import outputs_of
+from .compiler import opaque
 from .inject import Stage, inject
 from .profiling import named
 from .replies import Replies
@@ -34,6 +35,7 @@ class Pending:
         self._call, self._value = call, value
         self._lock = threading.RLock()
 
+    @opaque
     def result(self, timeout: float | None = None) -> Any:
         """Waits for the call, and returns what a direct call would have returned.
 
@@ -53,11 +55,13 @@ class Pending:
                     run.engine.records.note_trainer("assemble", began, time.perf_counter())
         return self._value
 
+    @opaque
     def done(self) -> bool:
         """Whether :meth:`result` would return or raise at once."""
         call = self._call
         return call is None or call[1].done
 
+    @opaque
     def cancel(self) -> bool:
         """Stops the call, even if it has begun. Returns False if it had already ended."""
         if call := self._call:

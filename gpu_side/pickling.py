@@ -26,6 +26,7 @@ from .ownership import Reads, is_own, is_own_place, reads
 
 _CACHED_FUNCTION = type(functools.cache(len))
 _HEAP_TYPE = 1 << 9
+_EMPTY = object()
 # The generators that a worker seeds for each sample must be its own, not copies of these.
 _GLOBAL_GENERATORS = {
     id(pkgutil.resolve_name(name)): name
@@ -96,10 +97,8 @@ class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(value, type):
             return self._class(value)
         if kind is types.CellType:
-            try:
-                return mirror.cell, (), (value.cell_contents,), None, None, mirror.fill_cell
-            except ValueError:
-                return mirror.cell, ()
+            state = None if _contents(value) is _EMPTY else (value.cell_contents,)
+            return mirror.cell, (), state, None, None, mirror.fill_cell
         if isinstance(value, types.ModuleType):
             return self._module(value)
         if kind is types.MethodType and isinstance(value.__self__, type):
@@ -138,8 +137,7 @@ class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
             self._names |= found.names
             self._follow_imports(found, namespace)
             if "getattr" in found.variables or "vars" in found.variables:
-                modules = (item for item in values.values() if isinstance(item, types.ModuleType))
-                self._searched.update(modules)
+                self._search([*values.values(), *map(_contents, function.__closure__ or ())])
         attributes = {
             "__name__": function.__name__,
             "__qualname__": function.__qualname__,
@@ -151,6 +149,10 @@ class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
         arguments = found.code, home, function.__closure__
         state = attributes, home, values
         return mirror.function, arguments, state, None, None, mirror.fill_function
+
+    def _search(self, values: list[Any]) -> None:
+        """Code that picks attributes by name may want any that its modules have."""
+        self._searched.update(value for value in values if isinstance(value, types.ModuleType))
 
     def _class(self, cls: type) -> Any:
         if cls.__flags__ & _HEAP_TYPE and is_own(cls.__module__):
@@ -238,6 +240,13 @@ class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
                     self._omitted.add((module.__name__, name))
                     raise _Omit from error
         return bool(wanted)
+
+
+def _contents(cell: types.CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return _EMPTY
 
 
 def _is_module(namespace: dict[str, Any]) -> bool:

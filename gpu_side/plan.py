@@ -14,7 +14,7 @@ from torch.autograd import forward_ad
 from ..protocol import modes, trees, work
 from ..protocol.tensors import dtype_name
 from ..protocol.trees import Tree
-from ..protocol.work import AUTOGRAD, FINITE, HANDLE, ITEM, PART, TASK, Call, Constant
+from ..protocol.work import AUTOGRAD, FINITE, HANDLE, PART, TASK, Call, Constant
 from . import notices
 from .capture import Capture
 from .handles import Handle
@@ -158,13 +158,8 @@ class Plan:
         """Enough of the inputs to find the first of a kind: positional ones, as they were given."""
         if not batch.singles or not batch.rows:
             return self.originals
-        first = [
-            batch.rows.get(leaf[1]) if leaf[0] != ITEM else batch.singles[0].get(inner[1])
-            for tree in batch.arguments
-            for leaf in trees.leaves(tree)
-            for inner in (trees.leaves(batch.items[0][0][leaf[1]]) if leaf[0] == ITEM else [leaf])
-        ]
-        return [value for value in first if value is not None] + self.originals
+        first = batch.rows | batch.singles[0]
+        return [first[key] for _, key in batch.keys(0)] + self.originals
 
     def _find_trainable(self, batch: Batch) -> None:
         options = self.options
@@ -185,7 +180,7 @@ class Plan:
             size = tensor.numel() * max(4, tensor.itemsize) + 64
             self.gradient_bytes[self.ports[at].owner != SHARED] += size
         self.gradient_bytes[1] //= max(1, self.count)
-        if options.source != AUTOGRAD:
+        if options.source != AUTOGRAD and self.count:
             self._check_argnums(batch)
 
     def _check_argnums(self, batch: Batch) -> None:
@@ -196,21 +191,9 @@ class Plan:
                 f"argnums={argnums}, but the call has {len(batch.arguments)} to choose from."
             )
 
-        def holders(port: Port) -> list[int]:
-            def holds(leaf: Tree) -> bool:
-                if leaf[0] == ITEM and port.owner >= 0:
-                    return any(map(holds, trees.leaves(batch.items[port.owner][0][leaf[1]])))
-                return bool(leaf[1] == port.key)
-
-            return [
-                number
-                for number, tree in enumerate(batch.arguments)
-                if any(map(holds, trees.leaves(tree)))
-            ]
-
         for at in self.trainable:
             port = self.ports[at]
-            numbers = holders(port)
+            numbers = batch.holders(port.key, port.owner)
             outside = [number for number in numbers if number not in chosen]
             if outside or not numbers:
                 what = f"a tensor of shape {port.shape} in " + (

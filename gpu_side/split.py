@@ -2,7 +2,7 @@
 
 import collections
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from ..protocol import trees
 from ..protocol.tensors import dtype_name
-from ..protocol.trees import DICT, NAMED, Tree
+from ..protocol.trees import ARRAY, DICT, NAMED, TENSOR, Tree
 from ..protocol.work import ITEM, ROW
 from .capture import Capture, refusal
 from .items import Item, Modules
@@ -50,6 +50,17 @@ class Batch:
         _check_size(row_bytes, "each sample")
         if self._lists:
             self._describe_items(row_bytes)
+
+    def keys(self, index: int) -> Iterator[tuple[int, str]]:
+        """A sample's tensors and arrays outside objects, in order, each with its argument."""
+        for number, tree in enumerate(self.arguments):
+            for leaf in trees.leaves(tree):
+                inner = trees.leaves(self.items[index][0][leaf[1]]) if leaf[0] == ITEM else [leaf]
+                yield from ((number, each[1]) for each in inner if each[0] in (ROW, TENSOR, ARRAY))
+
+    def holders(self, key: str, owner: int) -> list[int]:
+        """The arguments in which a port's tensor stands."""
+        return [number for number, found in self.keys(max(0, owner)) if found == key]
 
     def _split(self, value: Any, name: str, depth: int) -> Tree:
         if isinstance(value, (torch.Tensor, np.ndarray)):

@@ -13,7 +13,7 @@ from ..protocol import codec, seeding, work
 from ..protocol.memory import Space
 from ..protocol.messages import TIMEOUT, Chunk, Payload
 from ..protocol.work import AUTOGRAD, RAISED, RETURNED, UNLOADABLE, VJP, Results, Samples
-from . import estimators, gradients
+from . import by_hand, estimators, gradients
 from .board import Board
 from .collector import Collector
 from .complaint import Complaint, explain
@@ -22,7 +22,7 @@ from .outputs import Output, take_apart
 from .sample import Sample
 from .session import Loaded, Session
 
-_EXACT = {AUTOGRAD: gradients.by_autograd, RETURNED: gradients.as_returned, VJP: gradients.by_vjp}
+_EXACT = {AUTOGRAD: gradients.by_autograd, RETURNED: by_hand.as_returned, VJP: by_hand.by_vjp}
 _MOST_WARNINGS = 100
 
 
@@ -159,6 +159,7 @@ class _Run:
         if touched:
             # Its graph may hold the buffers that are about to be reset, so backward recomputes.
             collector.results.kept = False
+            loaded.graphs.pop(index, None)
         elif call.keep and not call.order:
             loaded.graphs[index] = forward
         if self._touched_buffers:

@@ -1,4 +1,4 @@
-"""The exact sources of a sample's gradients: autograd, fn's own result, and a vjp.
+"""A sample's gradients by autograd, and what every source of gradients has in common.
 
 A source takes the forward pass and one dict of cotangents for each order, keyed like the results
 that they weigh. No dict at all means a loss with a cotangent of 1.
@@ -8,15 +8,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-import numpy as np
 import torch
 
-from ..protocol import seeding, trees
+from ..protocol import seeding
 from ..protocol.codec import Array
-from ..protocol.tensors import to_array
-from ..protocol.trees import DICT, LIST, NAMED, TUPLE, Tree
 from ..protocol.work import VALUE, cotangent_key
-from .complaint import Complaint, describe
 from .outputs import Output
 from .sample import Sample
 from .session import Loaded
@@ -93,85 +89,3 @@ def reached(forward: Forward, keys: set[str]) -> list[str]:
             if key := sought.pop(id(getattr(node, "variable", None)), None):
                 found.append(key)
     return found
-
-
-def as_returned(
-    loaded: Loaded, sample: Sample, forward: Forward, cotangents: Cotangents
-) -> Gradients:
-    found = _by_argument(loaded, sample, forward.output.gradient, "fn")
-    if cotangents:
-        return {key: gradient * cotangents[0][VALUE] for key, gradient in found.items()}
-    return found
-
-
-def by_vjp(loaded: Loaded, sample: Sample, forward: Forward, cotangents: Cotangents) -> Gradients:
-    output, call = forward.output, loaded.call
-
-    def cotangent(leaf: Tree) -> Any:
-        value, given = output.values[leaf[1]], cotangents[0].get(leaf[1])
-        tensor = (
-            torch.zeros_like(value) if given is None else torch.tensor(given, dtype=value.dtype)
-        )
-        return to_array(tensor) if call.numpy else tensor
-
-    seeding.seed(call.seed, sample.index, 1)
-    grad_output = trees.fill(output.tree, cotangent)
-    returned = loaded.vjp(grad_output, output.returned, *sample.build(), **loaded.keywords)
-    return _by_argument(loaded, sample, returned, "the vjp")
-
-
-def _by_argument(loaded: Loaded, sample: Sample, given: Any, who: str) -> Gradients:
-    """Files hand-written gradients under their inputs' keys. Autograd takes a wrong shape."""
-    call = loaded.call
-    argnums, trainable = call.settings["argnums"], sample.trainable()
-    if type(argnums) is int:
-        argnums, given = [argnums], [given]
-    elif not isinstance(given, (tuple, list)) or len(given) != len(argnums):
-        raise Complaint(
-            f"{who} gave {describe(given)} as its gradients; argnums={tuple(argnums)} needs a "
-            f"tuple of {len(argnums)}."
-        )
-    found: Gradients = {}
-
-    def match(tree: Tree, gradient: Any, name: str) -> None:
-        tree = sample.tree(tree)
-        if type(tree) is not list:
-            return
-        if tree[0] in (LIST, TUPLE, NAMED, DICT):
-            if any(key in trainable for key in sample.keys(tree)):
-                for place, item in _places(tree, gradient, f"{who} gave", name):
-                    match(item, gradient[place], f"{name}[{place!r}]")
-        elif tree[1] in trainable:
-            array = _as_array(gradient, sample.arrays[tree[1]], f"{who} gave", name)
-            found[tree[1]] = found[tree[1]] + array if tree[1] in found else array
-
-    for number, gradient in zip(argnums, given, strict=True):
-        match(call.arguments[number], gradient, f"argument {number}")
-    return found
-
-
-def _places(tree: Tree, gradient: Any, who: str, name: str) -> list[tuple[Any, Tree]]:
-    if tree[0] != DICT:
-        if isinstance(gradient, (list, tuple)) and len(gradient) == len(tree[1]):
-            return list(enumerate(tree[1]))
-        expected = f"a sequence of {len(tree[1])}"
-    elif isinstance(gradient, dict):
-        keys = [trees.fill(key, repr) for key in tree[2]]
-        gradient.update({key: None for key in keys if key not in gradient})
-        return list(zip(keys, tree[1], strict=True))
-    else:
-        expected = "a dict"
-    raise Complaint(f"{who} {describe(gradient)} as the gradient of {name}; expected {expected}.")
-
-
-def _as_array(gradient: Any, like: Array, who: str, name: str) -> Array:
-    if isinstance(gradient, torch.Tensor):
-        dense = gradient.to_dense()
-        array = to_array(dense.float() if dense.dtype is torch.bfloat16 else dense)
-    else:
-        array = np.asarray(gradient)
-    kinds = "biufc" if like.dtype.kind == "c" else "biuf"
-    if array.shape != like.shape or array.dtype.kind not in kinds:
-        came = describe(gradient) + (" that is complex" if array.dtype.kind == "c" else "")
-        raise Complaint(f"{who} {came} as the gradient of {name}; expected shape {like.shape}.")
-    return array.astype(like.dtype, copy=False)

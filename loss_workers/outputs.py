@@ -1,5 +1,6 @@
 """Checks what fn returned, and takes it apart into a tree and its tensors."""
 
+import functools
 import numbers
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +15,7 @@ from ..protocol.work import LAYER, LOSS, RETURNED, VALUE, Call
 from .complaint import Complaint, describe
 
 _NOT_STACKED: frozenset[type] = frozenset({type(None), str})
-_WIDER = {torch.float16: torch.float32, torch.bfloat16: torch.float32}
+_HALVES = (torch.float16, torch.bfloat16)
 
 
 @dataclass(slots=True)
@@ -29,35 +30,41 @@ def take_apart(call: Call, returned: Any) -> Output:
     if call.kind == LOSS:
         return _loss(call, returned)
     values: dict[str, Any] = {}
-
-    def leaf(value: Any) -> Tree:
-        key = f"o{len(values)}"
-        if call.kind == LAYER:
-            value = _as_tensor(value, call)
-            # The trainer narrows it again, where autograd can see that.
-            values[key] = value.to(_WIDER.get(value.dtype, value.dtype))
-            return [TENSOR, key, dtype_name(value.dtype)]
-        if isinstance(value, torch.Tensor):
-            if value.layout != torch.strided:
-                value = value.detach().to_sparse_coo().coalesce()
-                return [SPARSE, [leaf(value.indices()), leaf(value.values())], list(value.shape)]
-            values[key] = value
-            return [TENSOR, key, dtype_name(value.dtype)]
-        if trees.is_plain_array(value):
-            values[key] = value
-            return [ARRAY, key]
-        if isinstance(value, (np.str_, np.bytes_)):
-            return value.item()
-        raise Complaint(
-            f"fn returned a value of type {_full_name(value)}, which is not plain data. Return "
-            "numbers, strings, bytes, None, arrays, tensors, and lists, tuples and dicts of them."
-        )
-
-    scalars = _NOT_STACKED if call.kind == LAYER else trees.SCALARS
+    if call.kind == LAYER:
+        leaf, scalars = functools.partial(_layer_leaf, call, values), _NOT_STACKED
+    else:
+        leaf, scalars = functools.partial(_task_leaf, values), trees.SCALARS
     try:
         return Output(returned, trees.lift(returned, leaf, scalars=scalars), values)
     except trees.TooDeep as error:
         raise Complaint(f"fn's result cannot travel: {error}.") from None
+
+
+def _layer_leaf(call: Call, values: dict[str, Any], value: Any) -> Tree:
+    key, tensor = f"o{len(values)}", _as_tensor(value, call)
+    # The trainer narrows it again, where autograd can see that.
+    values[key] = tensor.float() if tensor.dtype in _HALVES else tensor
+    return [TENSOR, key, dtype_name(tensor.dtype)]
+
+
+def _task_leaf(values: dict[str, Any], value: Any) -> Tree:
+    key = f"o{len(values)}"
+    if isinstance(value, torch.Tensor):
+        if value.layout != torch.strided:
+            sparse = value.detach().to_sparse_coo().coalesce()
+            pieces = [_task_leaf(values, piece) for piece in (sparse.indices(), sparse.values())]
+            return [SPARSE, pieces, list(value.shape)]
+        values[key] = value
+        return [TENSOR, key, dtype_name(value.dtype)]
+    if trees.is_plain_array(value):
+        values[key] = value
+        return [ARRAY, key]
+    if isinstance(value, (np.str_, np.bytes_)):
+        return value.item()
+    raise Complaint(
+        f"fn returned a value of type {_full_name(value)}, which is not plain data. Return "
+        "numbers, strings, bytes, None, arrays, tensors, and lists, tuples and dicts of them."
+    )
 
 
 def _loss(call: Call, returned: Any) -> Output:

@@ -6,6 +6,7 @@ all its programs, so that `isinstance` and enums agree between a call and a hand
 therefore records what it puts in them, and `Scope.enter` puts that back when its turn comes.
 """
 
+import builtins
 import contextvars
 import functools
 import marshal
@@ -76,7 +77,9 @@ def own_module(name: str, identity: int, importable: bool, basics: dict[str, Any
     module = scope.mirrors.modules.get((name, identity))
     if module is None:
         module = scope.mirrors.modules[name, identity] = types.ModuleType(name)
-        vars(module).update(basics, __getattr__=functools.partial(_not_sent, name))
+        # C code that imports looks for `__builtins__` in its caller's globals.
+        missing = functools.partial(_not_sent, name)
+        vars(module).update(basics, __builtins__=vars(builtins), __getattr__=missing)
     if importable:
         scope.modules[name] = module
     return module
