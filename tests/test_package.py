@@ -1,0 +1,147 @@
+"""The package as it is laid out, built and installed."""
+
+import ast
+import os
+import shutil
+import subprocess
+import sys
+import textwrap
+import zipfile
+from pathlib import Path
+
+import psutil
+import pytest
+import threadpoolctl
+import torch
+
+import lossfleet
+from lossfleet.protocol.cores import default_workers
+
+ROOT = Path(__file__).parent.parent
+FOLDERS = ("protocol", "loss_workers", "gpu_side")
+
+SCRIPT = """
+    import torch, lossfleet, protocol
+
+    print("once")
+    model = torch.nn.Linear(2, 1)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.3)
+    criterion = lossfleet.Fleet(2).loss(lambda p, t: protocol.error(p, t).sum())
+    x = torch.randn(16, 2)
+    for _ in range(60):
+        optimizer.zero_grad()
+        loss = criterion(model(x), x[:, :1] - x[:, 1:])
+        loss.backward()
+        optimizer.step()
+    print(loss.item() < 1e-2, lossfleet.__file__)
+"""
+
+
+def run(*command, **options):
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stderr
+    return done
+
+
+def siblings_imported_by(path):
+    nodes = ast.walk(ast.parse(path.read_text()))
+    return {n.module.split(".")[0] for n in nodes if isinstance(n, ast.ImportFrom) and n.level == 2}
+
+
+def test_the_folders_import_each_other_one_way():
+    importers = {
+        (folder, sibling, path.name)
+        for folder in FOLDERS
+        for path in (ROOT / folder).glob("*.py")
+        for sibling in siblings_imported_by(path)
+    }
+    others = {entry for entry in importers if entry[1] != "protocol"}
+    assert others == {("gpu_side", "loss_workers", "inline.py")}
+
+
+def test_the_protocol_loads_without_torch():
+    modules = ", ".join(f"lossfleet.protocol.{p.stem}" for p in ROOT.glob("protocol/[a-z]*.py"))
+    script = f"import sys, {modules}; print('torch' in sys.modules)"
+    assert run(sys.executable, "-c", script).stdout == "False\n"
+
+
+def test_every_public_name_resolves_and_is_documented():
+    assert all(getattr(lossfleet, name).__doc__ for name in lossfleet.__all__)
+
+
+def test_ranks_and_threads_divide_the_cores(monkeypatch):
+    monkeypatch.setattr("loky.cpu_count", lambda: 16)
+    assert default_workers(2) == 8
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")
+    assert (default_workers(2), default_workers(64)) == (2, 1)
+
+
+def test_workers_see_no_gpu_and_keep_to_their_threads(local):
+    def limits(_):
+        pools = {pool["num_threads"] for pool in threadpoolctl.threadpool_info()}
+        return os.environ["CUDA_VISIBLE_DEVICES"], torch.get_num_threads(), list(pools)
+
+    assert local.map(limits, range(4)) == [("", 1, [1])] * 4
+
+
+def test_a_local_fleet_opens_no_port_and_keeps_its_socket_private(local):
+    pids = {
+        pid for pair in local.map(lambda _: (os.getpid(), os.getppid()), range(4)) for pid in pair
+    }
+    assert not any(psutil.Process(pid).net_connections("inet") for pid in pids)
+    paths = [Path(each.laddr) for each in psutil.Process().net_connections("unix") if each.laddr]
+    assert {path.parent.stat().st_mode & 0o777 for path in paths if "lossfleet" in str(path)} == {
+        0o700
+    }
+
+
+@pytest.fixture(scope="module")
+def repository(tmp_path_factory):
+    """The working tree's sources, as a repository of their own."""
+    copy = tmp_path_factory.mktemp("repository")
+    for name in (*FOLDERS, "src"):
+        junk = shutil.ignore_patterns("__pycache__", "*.egg-info")
+        shutil.copytree(ROOT / name, copy / name, symlinks=True, ignore=junk)
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, copy)
+    run("git", "init", cwd=copy)
+    run("git", "add", ".", cwd=copy)
+    run("git", "-c", "user.name=test", "-c", "user.email=t@example.org", "commit", "-m.", cwd=copy)
+    return copy
+
+
+@pytest.fixture(scope="module")
+def wheel(repository, tmp_path_factory):
+    """Built from the sdist, so it proves both."""
+    folder = tmp_path_factory.mktemp("dist")
+    run(sys.executable, "-m", "build", "--no-isolation", "--outdir", folder, repository)
+    return next(folder.glob("*.whl"))
+
+
+@pytest.mark.slow
+def test_the_wheel_holds_lossfleet_and_nothing_else(wheel):
+    names = {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name}
+    sources = {
+        f"{folder}/{path.name}" for folder in FOLDERS for path in (ROOT / folder).glob("*.py")
+    }
+    assert names == {f"lossfleet/{n}" for n in {*sources, "__init__.py", "__main__.py", "py.typed"}}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_an_install_trains_from_an_unguarded_script_beside_a_protocol_py(
+    source, wheel, repository, tmp_path
+):
+    site, what = (
+        tmp_path / "site-packages",
+        wheel if source == "wheel" else f"git+file://{repository}",
+    )
+    pip = sys.executable, "-m", "pip", "install", "--no-deps", "--no-build-isolation", "--no-index"
+    run(*pip, "--target", site, what)
+    (tmp_path / "protocol.py").write_text("def error(a, b): return (a - b) ** 2")
+    (tmp_path / "train.py").write_text(textwrap.dedent(SCRIPT))
+    done = run(
+        sys.executable, "train.py", cwd=tmp_path, env={**os.environ, "PYTHONPATH": str(site)}
+    )
+    assert done.stdout == f"once\nTrue {site}/lossfleet/__init__.py\n"
+    assert done.stderr == ""
