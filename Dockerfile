@@ -1,0 +1,19 @@
+# One image for nodes and trainer, since code travels only within one version of Python.
+FROM python:3.11-slim
+
+ENV PIP_NO_CACHE_DIR=1 PIP_ROOT_USER_ACTION=ignore PYTHONUNBUFFERED=1
+
+# A layer of its own, so that a change to lossfleet does not download it again.
+ARG TORCH=2.13.0
+RUN pip install torch==$TORCH
+
+COPY . /opt/lossfleet
+RUN pip install "/opt/lossfleet[examples]"
+
+RUN useradd --create-home --uid 1000 lossfleet
+USER lossfleet
+WORKDIR /home/lossfleet
+# A new volume takes its owner from the folder that it is mounted on.
+RUN mkdir -p .config/lossfleet out
+
+CMD ["lossfleet", "serve", "--listen", "0.0.0.0:7450"]

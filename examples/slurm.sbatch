@@ -1,0 +1,34 @@
+#!/bin/bash
+# One node on each machine of the allocation, and the trainer on the first. Submit it from a folder
+# that all of them see, with lossfleet's environment active:
+#
+#     sbatch examples/slurm.sbatch                       # the demo
+#     sbatch --nodes=8 examples/slurm.sbatch train.py    # a script that calls lossfleet.connect()
+#
+#SBATCH --job-name=lossfleet
+#SBATCH --nodes=2
+#SBATCH --ntasks-per-node=1
+#SBATCH --cpus-per-task=8
+#SBATCH --time=00:30:00
+set -euo pipefail
+
+# The job gets a key and a folder of announcements that no other job shares.
+job=$(mktemp -d "$PWD/.lossfleet-$SLURM_JOB_ID-XXXX")
+trap 'kill $(jobs -p) 2>/dev/null || true; wait; rm -rf "$job"' EXIT
+export LOSSFLEET_KEY_FILE="$job/key" LOSSFLEET_ADDRESS="dir:$job/nodes"
+lossfleet keygen
+
+# Not every cluster confines a task to its cores, so the count is spelled out. Port 0 picks a free
+# port, since other jobs may share the machine.
+srun --cpus-per-task="$SLURM_CPUS_PER_TASK" --kill-on-bad-exit=0 \
+    lossfleet serve --listen 0.0.0.0:0 --workers "$SLURM_CPUS_PER_TASK" --announce "$job/nodes" &
+nodes=$!
+
+# Importing torch from a shared file system can take longer than connect() waits.
+until compgen -G "$job/nodes/*" >/dev/null; do
+    kill -0 "$nodes" 2>/dev/null || { echo "no node could start" >&2; exit 1; }
+    sleep 1
+done
+
+(($#)) || set -- examples/forecast.py
+python "$@"

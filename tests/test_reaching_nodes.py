@@ -1,0 +1,118 @@
+"""What `connect` waits for, what it gives up on, and what it says."""
+
+import platform
+import socketserver
+import threading
+
+import pytest
+from cluster import refusing, report, stand_in, until
+
+import lossfleet
+from lossfleet.gpu_side.discovery import Found
+from lossfleet.gpu_side.troubles import Troubles
+from lossfleet.protocol import addresses, messages
+from lossfleet.protocol.addresses import Address
+
+FOREVER = float("inf")
+
+
+def test_no_node_is_awaited_aloud_and_then_named(key_file, tmp_path, capsys):
+    with refusing() as address, pytest.raises(lossfleet.ConnectError) as caught:
+        lossfleet.connect(address, f"dir:{tmp_path}/typo", key_file=key_file, wait=2.8)
+    assert caught.match(f"within 2.8 seconds. {address}: connection refused.*no such folder")
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "waiting up to 2.8 seconds" in line
+    assert address in line
+
+
+def test_another_kind_of_server_is_not_blamed_on_the_key(key_file):
+    class Web(socketserver.BaseRequestHandler):
+        def handle(self):
+            self.request.recv(64)
+            self.request.sendall(b"HTTP/1.1 400 Bad Request\r\n\r\n")
+
+    with socketserver.TCPServer(("127.0.0.1", 0), Web) as server:
+        threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
+        with pytest.raises(lossfleet.ConnectError, match="not a lossfleet node"):
+            lossfleet.connect(str(Address(*server.server_address)), key_file=key_file, wait=1.5)
+        server.shutdown()
+
+
+def test_another_python_is_an_error_with_both_versions(key_file):
+    with (
+        stand_in(key_file, python="3.99.1") as address,
+        pytest.raises(lossfleet.ConnectError) as caught,
+    ):
+        lossfleet.connect(address, key_file=key_file, wait=FOREVER)
+    assert caught.match(f"{address}.*3.99.1.*{platform.python_version()}")
+
+
+def test_python_may_differ_where_no_code_travels(key_file):
+    with (
+        stand_in(key_file, python="3.99.1", restricted=True) as address,
+        lossfleet.connect(address, key_file=key_file) as fleet,
+    ):
+        assert fleet.workers == 1
+
+
+def test_another_protocol_is_an_error_with_both_versions(key_file):
+    versions = f"protocol version 99 and this side version {messages.VERSION}"
+    with stand_in(key_file, version=99) as address:
+        with pytest.raises(lossfleet.ConnectError, match=f"{address}.*{versions}"):
+            lossfleet.connect(address, key_file=key_file, wait=FOREVER)
+        assert versions in report(address, key_file)["error"]
+
+
+def test_an_unusable_node_among_good_ones_is_logged_and_left_out(node, key_file, caplog):
+    with (
+        stand_in(key_file, python="3.99.1") as odd,
+        lossfleet.connect(odd, node.address, key_file=key_file) as fleet,
+    ):
+        assert (fleet.map(abs, range(-4, 0)), fleet.workers) == ([4, 3, 2, 1], 2)
+        until(lambda: f"{odd} cannot be used" in caplog.text)
+
+
+def test_stale_announcements_do_no_harm(node, key_file, tmp_path, monkeypatch):
+    """One is refused, and one has a name whose look-up never ends."""
+    over, resolve = threading.Event(), addresses.resolve
+
+    def look_up(address):
+        if address.host != "0.gone":
+            return resolve(address)
+        over.wait()
+        raise ValueError("it does not resolve")
+
+    monkeypatch.setattr(addresses, "resolve", look_up)
+    with refusing() as dead:
+        for text in ("0.gone", dead, node.address):
+            addresses.announce(tmp_path, addresses.parse(text))
+        try:
+            with lossfleet.connect(f"dir:{tmp_path}", key_file=key_file) as fleet:
+                assert (fleet.map(abs, [-1]), fleet.stats()["retries"]) == ([1], 0)
+        finally:
+            over.set()
+
+
+@pytest.mark.parametrize(
+    ("other", "listing", "gives_up"),
+    [("::1", False, True), ("10.0.0.2", False, False), ("::1", True, False)],
+    ids=["the same machine", "another record", "a folder"],
+)
+def test_a_wrong_key_ends_the_wait_only_if_no_other_node_may_come(other, listing, gives_up):
+    troubles, wrong = Troubles(wait=30), Address("10.0.0.1", 1)
+    found = [Found("nodes", [wrong, Address(other, 1)], "", listing)]
+    troubles.note(wrong, lossfleet.AuthenticationError("key"), 0.0)
+    assert troubles.alone(found, 0.0) is None
+    troubles.note(wrong, lossfleet.AuthenticationError("key"), 0.1)
+    assert (troubles.alone(found, 0.1) is not None) == gives_up
+    assert type(troubles.alone(found, 31.0)) is lossfleet.AuthenticationError
+
+
+def test_a_dead_endpoint_is_tried_less_often_but_never_given_up():
+    troubles, dead, tried = Troubles(wait=30), Address("10.0.0.1", 1), []
+    for now in (tick / 10 for tick in range(600)):
+        if troubles.due({dead}, now):
+            tried.append(now)
+            troubles.note(dead, lossfleet.ConnectError("refused"), now)
+    assert len(tried) < 40
+    assert tried[-1] > 57
