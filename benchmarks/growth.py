@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from .contender import Lossfleet
 from .processes import Team, memory_mb
-from .race import enter, interleave, launch
+from .race import Entrant, enter, interleave, launch
 from .results import Figure, Options, Timing
 from .workloads import Loss, Workload
 
@@ -33,7 +33,7 @@ def grow(small: Workload, big: Workload, options: Options) -> Growth:
         for team, _ in sides.values():
             enter(team, Loss(), options)
         before, after = (_peak_mb(*side) for side in sides.values())
-        entrants = {name: enter(*side, options) for name, side in sides.items()}
+        entrants = {name: Entrant(team) for name, team in teams.items()}  # loaded and warm by now
         return Growth(interleave(entrants, options.size(3, 1)), before, after)
 
 
@@ -48,7 +48,7 @@ def _peak_mb(team: Team, workload: Workload) -> float:
         peak = idle = memory_mb(processes)
         team.send("run", range(2), {})
         for _ in range(20_000):
-            done = team.answered(0.002)
+            done = team.answered(0.01)
             peak = max(peak, memory_mb(processes))
             if done:
                 break

@@ -3,11 +3,13 @@
 import contextlib
 import gc
 import multiprocessing
+import re
 import signal
 import time
 import traceback
 from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection, wait
+from pathlib import Path
 from typing import Any
 
 import psutil
@@ -102,8 +104,16 @@ class Team:
 
 
 def memory_mb(processes: list[psutil.Process]) -> float:
-    """Proportional set size, so that a page which several of them map counts once."""
-    return _total(processes, lambda process: process.memory_full_info().pss) / 1e6
+    """Proportional set size, so that a page which several of them map counts once.
+
+    Pages of libraries are left out: their share moves whenever any other program loads torch.
+    """
+
+    def kibibytes(process: psutil.Process) -> float:
+        rollup = Path(f"/proc/{process.pid}/smaps_rollup").read_text()
+        return sum(map(int, re.findall(r"Pss_(?:Anon|Shmem): +(\d+)", rollup)))
+
+    return _total(processes, kibibytes) * 1024 / 1e6
 
 
 def idle_percent(processes: list[psutil.Process], seconds: float) -> float:
@@ -120,7 +130,7 @@ def idle_percent(processes: list[psutil.Process], seconds: float) -> float:
 def _total(processes: list[psutil.Process], read: Callable[[psutil.Process], float]) -> float:
     total = 0.0
     for process in processes:
-        with contextlib.suppress(psutil.NoSuchProcess):
+        with contextlib.suppress(psutil.NoSuchProcess, FileNotFoundError, ProcessLookupError):
             total += read(process)
     return total
 

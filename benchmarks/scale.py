@@ -15,6 +15,7 @@ from . import losses, workloads
 from .contender import Lossfleet
 from .growth import grow
 from .meter import measure, share_of_ideal
+from .peers import RETURNED
 from .processes import idle_percent
 from .race import launch, line_up, race, speed, summarise
 from .results import Figure, Options, Result
@@ -83,7 +84,8 @@ def _tenfold(name: str, description: str, small: Loss, options: Options) -> Resu
 
 
 def _more_samples(options: Options) -> Result:
-    small = Loss(samples=options.size(10_000, 20))
+    # The cheapest loss, so that computation does not hide what the bookkeeping costs.
+    small = Loss(samples=options.size(10_000, 20), **RETURNED)
     return _tenfold("more-samples", "10,000 and 100,000 samples of 100 floats", small, options)
 
 
