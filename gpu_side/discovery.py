@@ -35,8 +35,8 @@ class _Lookup:
         self._thread: threading.Thread | None = None
 
     def renew(self) -> threading.Thread | None:
-        """The thread that looks it up now, unless the last one is still at it."""
-        if self._thread and self._thread.is_alive():
+        """The thread that looks it up now, unless it is an IP address or one is still at it."""
+        if self.endpoints == [self._address] or (self._thread and self._thread.is_alive()):
             return None
         self._thread = threading.Thread(target=self._resolve, name="lossfleet-lookup", daemon=True)
         self._thread.start()

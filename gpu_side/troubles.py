@@ -16,6 +16,8 @@ log = logging.getLogger("lossfleet")
 
 _QUIET_SECONDS = 2.0
 _LONGEST_PAUSE, _LONGEST_PAUSE_ALONE = 2.0, 0.25
+# Attempts a second over all endpoints, so that a folder of stale announcements costs little.
+_CALM_RATE = 10
 _MOST_NAMED = 8
 
 
@@ -54,7 +56,8 @@ class Troubles:
         # One refusal may be from a node that came up between the attempt and its diagnosis.
         lasting |= type(error) is type(before.error) is AuthenticationError
         patient = lasting or self._alone_since is None
-        pause = min(2 * before.pause, _LONGEST_PAUSE if patient else _LONGEST_PAUSE_ALONE)
+        longest = max(_LONGEST_PAUSE, len(self._known) / _CALM_RATE)
+        pause = min(2 * before.pause, longest if patient else _LONGEST_PAUSE_ALONE)
         logged = lasting and before.logged
         self._known[endpoint] = _Trouble(error, lasting, pause, now + pause, logged)
 
@@ -73,6 +76,9 @@ class Troubles:
         """A node is needed and none serves. Returns the error once waiting is over."""
         if self._alone_since is None:
             self._alone_since = now
+            for known in self._known.values():
+                if known.retry_at < math.inf:
+                    known.retry_at = now
         waited, hopeless = now - self._alone_since, all(map(self._hopeless, found))
         # Even with no patience, one attempt gets its answer.
         if hopeless or waited > max(self._wait, 1.0):
