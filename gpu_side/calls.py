@@ -1,18 +1,19 @@
-"""The three kinds of call. Saved models name `Loss` and `Layer` here, with their attributes."""
+"""The three kinds of call.
 
-import sys
+Saved models name `Loss`, `Layer` and `Task` in this module, and hold what `__getstate__` returns.
+"""
+
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch._compile import _disable_dynamo
 
-from ..protocol.work import TASK
 from . import transforms
 from .assemble import of_no_samples
+from .compiler import opaque, refuse_tracing
 from .inject import anchor
-from .options import Options, check_function
+from .options import Options, check_function, choose
 from .pending import Pending
 from .plan import History, Plan
 from .profiling import named
@@ -20,6 +21,9 @@ from .run import Run, draw_seed
 
 if TYPE_CHECKING:
     from .fleet import Fleet
+
+# A change in the meaning of what is saved needs a new number, and a way to read the old one.
+_FORMAT = 1
 
 
 class PerSample:
@@ -36,18 +40,34 @@ class PerSample:
         self.fleet, self.fn, self.vjp = fleet, fn, vjp
         self.options, self.history = options, History()
 
+    @opaque
     def submit(self, /, *batch: Any, **shared: Any) -> Pending:
         """Starts the call. The inputs' values and the grad mode are fixed now."""
-        pending: Pending = _opaque(_submit)(self, batch, shared, False)
-        return pending
+        return _submit(self, batch, shared, False)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The options are saved as the builder's arguments, which are public and so stay."""
+        state = dict(super().__getstate__())  # type: ignore[call-overload]
+        del state["history"]
+        return {**state, "options": (_FORMAT, self.options.kind, self.options.arguments)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        version, *saved = state["options"]
+        if version > _FORMAT:
+            raise ValueError("this model was saved by a newer lossfleet; upgrade to load it.")
+        kind, arguments = saved
+        state = {**state, "options": choose(kind, **arguments), "history": History()}
+        # A module's own method fills in what an older torch did not save.
+        getattr(super(), "__setstate__", vars(self).update)(state)
 
 
 class Task(PerSample):
     def __init__(self, fleet: "Fleet", fn: Any, options: Options) -> None:
         self._bind(fleet, fn, options)
 
+    @opaque
     def __call__(self, /, *batch: Any, **shared: Any) -> list[Any]:
-        results: list[Any] = _opaque(_call)(self, batch, shared)
+        results: list[Any] = _call(self, batch, shared)
         return results
 
 
@@ -56,8 +76,9 @@ class _Differentiable(PerSample, torch.nn.Module):
         super().__init__()
         self._bind(fleet, fn, options, vjp)
 
+    @opaque
     def forward(self, /, *batch: Any, **shared: Any) -> Any:
-        return _opaque(_call)(self, batch, shared)
+        return _call(self, batch, shared)
 
     def extra_repr(self) -> str:
         if isinstance(self.fn, torch.nn.Module):
@@ -77,6 +98,7 @@ def _submit(
     target: PerSample, batch: Sequence[Any], shared: dict[str, Any], at_once: bool
 ) -> Pending:
     """`at_once`: the caller will do nothing but wait."""
+    refuse_tracing()
     fleet, began = target.fleet, time.perf_counter()
     engine = fleet._running()
     with named("lossfleet.submit"):
@@ -86,8 +108,8 @@ def _submit(
         engine.records.count(calls=1, samples=plan.count)
         if not plan.count:
             return Pending(None, of_no_samples(plan))
-        if transforms.active() and plan.options.kind != TASK:
-            return Pending(None, transforms.call(fleet, plan, seed))
+        if transforms.active():
+            return transforms.submit(fleet, plan, seed)
         values = plan.values()
         inputs = [values[at] for at in plan.trainable]
         if not at_once:
@@ -106,13 +128,3 @@ def _call(target: PerSample, batch: Sequence[Any], shared: dict[str, Any]) -> An
     except BaseException:
         pending.cancel()
         raise
-
-
-_HIDDEN: dict[Any, Callable[..., Any]] = {
-    function: _disable_dynamo(function) for function in (_call, _submit)
-}
-
-
-def _opaque(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Makes the call one graph break for torch.compile, without loading the compiler."""
-    return _HIDDEN[function] if "torch._dynamo" in sys.modules else function

@@ -15,6 +15,7 @@ from ..protocol.errors import FleetError
 from ..protocol.memory import Arena
 from ..protocol.work import LAYER, LOSS, TASK, VJP
 from .calls import Layer, Loss, Task
+from .compiler import opaque
 from .engine import Engine
 from .handles import Handle
 from .local import LocalTransport
@@ -165,6 +166,7 @@ class Fleet:
         """
         return Task(self, fn, choose(TASK, numpy, timeout, on_error))
 
+    @opaque
     def map(self, fn: Function, /, *batch: Any, **shared: Any) -> list[Any]:
         """``fleet.task(fn)(*batch, **shared)``. Every keyword goes to ``fn``."""
         task = self.task(fn)
@@ -205,7 +207,19 @@ class Fleet:
         return make_handle(self._running().store, factory, factory=True)
 
     def attach(self, model: Model) -> Model:
-        """Makes every loss and layer in ``model`` use this fleet, as after ``torch.load``."""
+        """Makes every loss, layer and task in ``model`` use this fleet, and returns ``model``.
+
+        A model from ``torch.load`` needs this, since a saved model holds no workers.
+
+        Example::
+
+            >>> import pickle
+            >>> saved = pickle.dumps(torch.nn.Sequential(fleet.layer(torch.nn.ReLU())))
+            >>> fleet.attach(pickle.loads(saved))(torch.tensor([-1.0, 2.0])).tolist()
+            [0.0, 2.0]
+        """
+        if not isinstance(model, torch.nn.Module):
+            raise TypeError(f"attach takes an nn.Module, not a {type(model).__name__}.")
         for module in model.modules():
             for holder in [module, *(v for v in vars(module).values() if isinstance(v, Task))]:
                 names = [name for name, value in vars(holder).items() if isinstance(value, Fleet)]

@@ -6,12 +6,14 @@ the next stage, so one Function serves every order.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 
 from ..protocol.work import cotangent_key
 from . import staging
+from .batched import Tensors, is_batched, row_by_row
 from .ports import ROWS, Port
 from .profiling import named
 from .replies import Replies
@@ -45,21 +47,32 @@ class FleetCall(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grad_outputs: torch.Tensor | None) -> Any:
+        stage: Stage | None = ctx.stage
+        if stage is None:
+            raise RuntimeError(
+                "Trying to backward through the graph a second time: the fleet has let go of this "
+                "call. Specify retain_graph=True the first time."
+            )
+        keep = torch._C._autograd._get_current_graph_task_keep_graph()
+        if not keep:
+            # As a built-in frees its saved tensors: past losses must not hold their batches.
+            ctx.stage = None
+        # Read once: under checkpointing, a second time raises.
+        inputs = ctx.saved_tensors if torch.is_grad_enabled() else ()
         with named("lossfleet.backward"):
-            return None, None, *_backward(ctx, grad_outputs)
+            if is_batched(grad_outputs):
+                return (
+                    None,
+                    None,
+                    *row_by_row(partial(_backward, stage, inputs, True), grad_outputs),
+                )
+            return None, None, *_backward(stage, inputs, keep, grad_outputs)
 
 
-def _backward(ctx: Any, grad_outputs: Sequence[torch.Tensor | None]) -> list[torch.Tensor | None]:
-    stage: Stage | None = ctx.stage
-    if stage is None:
-        raise RuntimeError(
-            "Trying to backward through the graph a second time: the fleet has let go of this "
-            "call. Specify retain_graph=True the first time."
-        )
-    keep, create = torch._C._autograd._get_current_graph_task_keep_graph(), torch.is_grad_enabled()
-    if not keep:
-        # As a built-in frees its saved tensors: a list of past losses must not hold their batches.
-        ctx.stage = None
+def _backward(
+    stage: Stage, inputs: Sequence[torch.Tensor], keep: bool, grad_outputs: Tensors
+) -> Tensors:
+    create = torch.is_grad_enabled()
     run, order = stage.run, len(stage.cotangents) + 1
     ports = [
         port for port, given in zip(stage.outputs, grad_outputs, strict=True) if given is not None
@@ -83,7 +96,7 @@ def _backward(ctx: Any, grad_outputs: Sequence[torch.Tensor | None]) -> list[tor
             run, stage.inputs + keyed, [stage.inputs[at] for at in present], cotangents
         )
         found = [gradient for gradient in gradients if gradient is not None]
-        attached = inject(following, [*ctx.saved_tensors, *weights], found)
+        attached = inject(following, [*inputs, *weights], found)
         for at, gradient in zip(present, attached, strict=True):
             gradients[at] = gradient
     return gradients

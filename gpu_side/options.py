@@ -3,14 +3,11 @@
 import math
 import numbers
 import re
-from dataclasses import asdict, dataclass, fields
+from dataclasses import dataclass, field
 from typing import Any
 
 from ..protocol.work import AUTOGRAD, FINITE, IMPORT_NAME, LAYER, LOSS, RETURNED, VJP
 from ..protocol.work import SPSA as BY_SPSA
-
-# Saved models hold `restore`'s arguments. A change in their meaning needs a new number.
-FORMAT = 1
 
 _IMPORT_NAME = re.compile(IMPORT_NAME)
 
@@ -52,7 +49,8 @@ class FiniteDifferences:
 
     Args:
         eps: the step. By default, the cube root of the dtype's precision times each element's
-            size.
+            size. Give one if ``fn`` is coarser than its inputs, as a solver with a loose tolerance
+            is, or changes over distances far below the inputs' size.
 
     Example::
 
@@ -77,7 +75,8 @@ class SPSA:
     The estimate is noisy, but right on average, and its cost does not grow with the input.
 
     Args:
-        eps: the step, with the same default as :class:`FiniteDifferences`.
+        eps: the step. The default is as for :class:`FiniteDifferences`, but never below that of
+            the tensor's median element, so give the elements of one tensor similar scales.
         draws: how many directions are averaged.
 
     Example::
@@ -110,15 +109,8 @@ class Options:
     reduction: str = "none"
     batch_dims: int = 1
     stack: bool = False
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return restore, (FORMAT, asdict(self))
-
-
-def restore(version: int, values: dict[str, Any]) -> Options:
-    if version > FORMAT or not {field.name for field in fields(Options)}.issuperset(values):
-        raise ValueError("this model was saved by a newer lossfleet; upgrade to load it.")
-    return Options(**values)
+    # What the builder was given. Saved models hold these.
+    arguments: dict[str, Any] = field(default_factory=dict, compare=False)
 
 
 def choose(
@@ -131,10 +123,12 @@ def choose(
     **own: Any,
 ) -> Options:
     """Checks a builder's arguments. `own` has those of this kind of call alone."""
+    arguments = {"numpy": numpy, "timeout": timeout, "on_error": on_error, **own}
     _check_choice("on_error", on_error, ("raise",) if kind == LAYER else ("raise", "skip"))
     if kind == LOSS:
         _check_choice("reduction", own["reduction"], ("mean", "sum", "none"))
     if kind in (LOSS, LAYER):
+        arguments |= {"grad": grad, "argnums": argnums}
         own |= _source(kind, grad, numpy)
         several = isinstance(argnums, (tuple, list))
         each = tuple(
@@ -143,7 +137,8 @@ def choose(
         if not each or len(set(each)) < len(each):
             raise ValueError(f"argnums must name one or more arguments, each once, not {argnums}.")
         own["argnums"] = each if several else each[0]
-    return Options(kind, bool(numpy), check_positive("timeout", timeout), on_error == "skip", **own)
+    timeout, skip = check_positive("timeout", timeout), on_error == "skip"
+    return Options(kind, bool(numpy), timeout, skip, arguments=arguments, **own)
 
 
 def _source(kind: str, grad: Any, numpy: bool) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Losses and layers under torch.func.
+"""Calls under torch.func.
 
 A transform may replay, batch or nest a derivative in any way, so nothing is kept between trips:
 each one starts from its tensors and the call's seed.
@@ -8,10 +8,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
+from torch._C import _functorch
+from torch._functorch import pyfunctorch
 
-from ..protocol.work import cotangent_key
+from ..protocol.work import TASK, cotangent_key
+from . import notices
 from .assemble import Outputs, outputs_of
+from .pending import Pending
 from .plan import NO_FORWARD_MODE, Plan
 from .ports import Port
 from .run import Run
@@ -30,7 +35,6 @@ class _Step:
 
     fleet: "Fleet"
     plan: Plan
-    seed: int
     arrays: dict[int, Any]  # the NumPy inputs, which no transform touches, by position
     levels: list[list[Port]] = field(default_factory=list)  # what each order's cotangents weigh
     found: list[Outputs] = field(default_factory=list)  # by the first trip
@@ -46,22 +50,46 @@ class _Step:
         return found
 
 
-def call(fleet: "Fleet", plan: Plan, seed: int) -> Any:
+def submit(fleet: "Fleet", plan: Plan, seed: int) -> Pending:
+    values = plan.values()
+    if plan.options.kind == TASK:
+        with pyfunctorch.temporarily_clear_interpreter_stack():
+            run = Run(fleet, plan, list(map(_unwrapped, values)), seed, prepare_gradients=False)
+            return Pending((run, run.start(), []))
     if plan.options.skip:
         raise ValueError('on_error="skip" does not work under torch.func; use "raise" there.')
-    values = plan.values()
     arrays = {at: value for at, value in enumerate(values) if not isinstance(value, torch.Tensor)}
-    step = _Step(fleet, plan, seed, arrays)
-    tensors = _apply(step, *[None if at in arrays else v for at, v in enumerate(values)])
-    return step.found[0].build(tensors)
+    step = _Step(fleet, plan, arrays)
+    tensors = [None if at in arrays else value for at, value in enumerate(values)]
+    outputs = _apply(step, _seeds(seed), *tensors)
+    return Pending(None, step.found[0].build(outputs))
+
+
+def _unwrapped(value: Any) -> Any:
+    while isinstance(value, torch.Tensor) and _functorch.is_functorch_wrapped_tensor(value):
+        if _functorch.is_batchedtensor(value):
+            raise ValueError("vmap cannot stack a task's plain data. Use fleet.layer under vmap.")
+        value = _functorch.get_unwrapped(value)
+    return value
+
+
+def _seeds(seed: int) -> torch.Tensor:
+    """One for each row of the enclosing vmaps. As an input, it reaches every derivative too."""
+    seeds, generator = torch.tensor(seed, device="cpu"), np.random.default_rng(seed)
+    for each in pyfunctorch.retrieve_all_functorch_interpreters():
+        if isinstance(each, pyfunctorch.VmapInterpreter) and each.randomness() != "same":
+            with torch._C._DisableFuncTorch():
+                rows = torch.from_numpy(generator.integers(2**63, size=each.batch_size()))
+            seeds = seeds ^ _functorch._add_batch_dim(rows, 0, each.level())
+    return seeds
 
 
 class _Transformed(torch.autograd.Function):
     @staticmethod
-    def forward(step: _Step, *tensors: Any) -> tuple[torch.Tensor, ...]:
+    def forward(step: _Step, seed: torch.Tensor, *tensors: Any) -> tuple[torch.Tensor, ...]:
         at = len(step.plan.ports)
         values = [step.arrays.get(position, value) for position, value in enumerate(tensors[:at])]
-        run = Run(step.fleet, step.plan, values, step.seed, prepare_gradients=False)
+        run = Run(step.fleet, step.plan, values, int(seed), prepare_gradients=False)
         if not step.levels:
             step.found.append(outputs_of(run, run.finish(run.start())))
             return tuple(step.found[-1].tensors)
@@ -74,6 +102,11 @@ class _Transformed(torch.autograd.Function):
             (replies.tensor(port), tensors[position])
             for position, port in replace(step, levels=step.levels[:-1]).differentiated()
         ]
+        if len(step.levels) == 1 and all(gradient is None for gradient, _ in gradients):
+            notices.warn(
+                f"no result of {step.plan.name} depends on an input that requires grad, so its "
+                "gradient is zero. The likely cause is .detach(), .item() or NumPy inside it."
+            )
         return tuple(
             torch.zeros_like(like) if gradient is None else gradient.to_dense()
             for gradient, like in gradients
@@ -97,10 +130,10 @@ class _Transformed(torch.autograd.Function):
             if given is not None and (given.is_floating_point() or given.is_complex())
         ]
         following = replace(step, levels=[*step.levels, [port for port, _ in weighed]])
-        saved = ctx.saved_tensors
-        found = _apply(following, *saved, *(given for _, given in weighed))
+        seed, *saved = ctx.saved_tensors
+        found = _apply(following, seed, *saved, *(given for _, given in weighed))
         by_position = dict(zip((at for at, _ in step.differentiated()), found, strict=True))
-        return None, *map(by_position.get, range(len(saved)))
+        return None, None, *map(by_position.get, range(len(saved)))
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> Any:
@@ -108,16 +141,12 @@ class _Transformed(torch.autograd.Function):
 
     @staticmethod
     def vmap(info: Any, in_dims: Sequence[int | None], step: _Step, *tensors: Any) -> Any:
-        dimensions = in_dims[1:]
-        # jacrev batches the cotangents alone, and each of those must meet the same random draws.
-        inputs_differ = any(each is not None for each in dimensions[: len(step.plan.ports)])
-        stride = int(inputs_differ and info.randomness == "different")
         results = [
             _apply(
-                replace(step, seed=hash((step.seed, at)) % 2**63 if stride else step.seed),
+                step,
                 *(
                     tensor if dimension is None else tensor.select(dimension, at)
-                    for tensor, dimension in zip(tensors, dimensions, strict=True)
+                    for tensor, dimension in zip(tensors, in_dims[1:], strict=True)
                 ),
             )
             for at in range(info.batch_size)
