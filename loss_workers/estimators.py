@@ -4,33 +4,54 @@ A sample's evaluations are dealt out to `pieces` units of work, whose gradients 
 """
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
 from ..protocol.codec import Array
 from ..protocol.tensors import to_array
 from ..protocol.work import FINITE, LOSS, VALUE, Call
+from .complaint import Complaint
 from .gradients import Cotangents, Gradients
 from .outputs import Output
 from .sample import Sample
+
+# How far below its neighbours a coordinate must lie to count as being of another scale.
+_FAR = 30
+
+
+class _Difference(NamedTuple):
+    slopes: Array
+    noise: Array  # how far rounding may have moved them
+    blind: bool  # nothing changed, and fn need only have added 1 to lose the step
+    coarse: bool  # half of the digits, or more, were lost
 
 
 class _Point:
     """A sample's trainable inputs as one vector of real coordinates."""
 
-    def __init__(self, sample: Sample, eps: float | None) -> None:
+    def __init__(self, sample: Sample, eps: float | None, together: bool) -> None:
+        """`together`: all coordinates move at once."""
         self._sample = sample
         self._like = {key: sample.arrays[key] for key in sample.trainable()}
-        reals = [array.reshape(-1).view(array.real.dtype) for array in self._like.values()]
+        reals = _reals(self._like)
         self._ends = np.cumsum([len(real) for real in reals])[:-1]
         self.at = np.concatenate(reals, dtype=np.float64)
         self.rounding = max(float(np.finfo(real.dtype).eps) for real in reals)
-        if eps is None:
-            # The cube root balances rounding against curvature in a central difference.
-            self.widest = self.rounding ** (1 / 3)
-            self.steps = self.widest * np.concatenate([_scale(real) for real in reals])
-        else:
-            self.widest, self.steps = eps, np.full(len(self.at), eps)
+        self.steps: Array
+        self.widest: Array
+        if eps is not None:
+            self.steps = self.widest = np.full(len(self.at), eps)
+            return
+        sizes = [np.nan_to_num(np.abs(real, dtype=np.float64), posinf=0) for real in reals]
+        own, usual = np.concatenate(sizes), np.concatenate(list(map(_among_neighbours, sizes)))
+        # A rate of 0.001 beside a mass of 1000 needs its own step. Where all move together,
+        # though, a short step would divide the others' effects, and drown in them.
+        apart = (own > 0) & (_FAR * own < usual) & (not together)
+        # The cube root balances rounding against curvature in a central difference.
+        relative = self.rounding ** (1 / 3)
+        self.steps = relative * np.where(apart, own, usual)
+        self.widest = relative * np.maximum(usual, 1)
 
     def shaped(self, vector: Array) -> dict[str, Array]:
         pieces = zip(self._like.items(), np.split(vector, self._ends), strict=True)
@@ -45,14 +66,16 @@ class _Point:
         vector[where] += offsets
         moved = self.shaped(vector)
         self._sample.arrays.update(moved)
-        reals = [array.reshape(-1).view(array.real.dtype) for array in moved.values()]
-        rounded: Array = np.concatenate(reals, dtype=np.float64)[where]
+        rounded: Array = np.concatenate(_reals(moved), dtype=np.float64)[where]
         return rounded
 
 
-def _scale(values: Array) -> Array:
-    """Each coordinate's own size; but one that is near zero by chance takes its neighbours'."""
-    sizes = np.abs(values, dtype=np.float64)
+def _reals(arrays: dict[str, Array]) -> list[Array]:
+    return [array.reshape(-1).view(array.real.dtype) for array in arrays.values()]
+
+
+def _among_neighbours(sizes: Array) -> Array:
+    """Each coordinate's own size; but one that may be small by chance takes the median."""
     nonzero = sizes[sizes > 0]
     typical = np.quantile(nonzero, 0.5, method="lower") if len(nonzero) else 1.0
     scale: Array = np.maximum(sizes, typical)
@@ -65,29 +88,50 @@ def estimate(
     """`run` evaluates fn at the sample's current arrays, always with the sample's seed."""
     if not sample.trainable():
         return {}
-    point = _Point(sample, call.settings["eps"])
+    point = _Point(sample, call.settings["eps"], together=call.source != FINITE)
     weights = cotangents[0] if cotangents else {VALUE: np.ones(())}
+    every = np.concatenate([array.reshape(-1) for array in weights.values()]).conj()
+    # An output that nothing reads may be infinite, as a masked log-probability is.
+    used = every != 0
+    weight = every[used]
 
     def measure() -> Array:
         output = run()
         if call.kind == LOSS:
-            return np.array([output.tree])
-        return np.concatenate([to_array(output.values[key]).reshape(-1) for key in weights])
+            return np.array([output.tree]).compress(used)
+        outputs = [to_array(output.values[key]).reshape(-1) for key in weights]
+        return np.concatenate(outputs).compress(used)
 
-    weight = np.concatenate([array.reshape(-1) for array in weights.values()]).conj()
+    def difference(where: Array | slice, steps: Array) -> _Difference:
+        ahead, above = point.move(where, steps), measure()
+        behind, below = point.move(where, -steps), measure()
+        with np.errstate(all="ignore"):
+            change, width = above.astype(np.result_type(above, np.float64)) - below, ahead - behind
+            if not width.all():
+                raise Complaint(
+                    f"the step, {np.abs(steps).min():.1e}, is lost in the rounding of an input. "
+                    "Leave eps to its default, raise it, or pass float64 inputs."
+                )
+            # No step moves an infinite bound, or a NaN that pads.
+            slopes = np.where(np.isfinite(width), (weight @ change).real / width, 0)
+            size, moved = np.abs(weight) @ np.abs(above), np.abs(weight) @ np.abs(change)
+            noise = 8 * point.rounding * size / np.abs(width)
+            blind = not moved and np.abs(steps).max() < 8 * point.rounding
+            return _Difference(slopes, noise, blind, moved <= point.rounding**0.5 * size)
 
     def slope(where: Array | slice, signs: Array | float) -> Array:
-        steps = point.steps[where]
-        while True:
-            ahead, above = point.move(where, signs * steps), measure()
-            behind, below = point.move(where, -signs * steps), measure()
-            change = above.astype(np.result_type(above, np.float64)) - below
-            # A tiny input need not be of a tiny scale: widen a step that rounding swallowed.
-            lost = np.all(np.abs(change) <= 1000 * point.rounding * np.abs(above))
-            if not lost or 30 * steps.max() > point.widest:
-                found: Array = (weight @ change).real / (ahead - behind)
-                return found
-            steps = np.minimum(100 * steps, point.widest)
+        steps, widest = point.steps[where], point.widest[where]
+        found = difference(where, signs * steps)
+        # A tiny input need not be of a tiny scale: widen a step that rounding swallowed.
+        while found.coarse and np.all(_FAR * steps <= widest):
+            steps = widest if found.blind else np.minimum(100 * steps, widest)
+            wider = difference(where, signs * steps)
+            # What rounding cannot explain is a curve or a kink: the step has outgrown fn's scale.
+            explained = found.blind or np.all(np.abs(wider.slopes - found.slopes) <= found.noise)
+            if not (explained and np.isfinite(wider.slopes).all()):
+                break
+            found = wider
+        return found.slopes
 
     gradient = np.zeros_like(point.at)
     if call.source == FINITE:
