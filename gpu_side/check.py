@@ -6,23 +6,22 @@ import functools
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 
 from ..protocol.errors import FleetError, SampleError
 from ..protocol.work import AUTOGRAD, RETURNED, SPSA
 from . import inline
+from .agreement import difference, largest, random_like, tolerance_for, weighed
 from .calls import Layer, Loss
 from .capture import Capture
 from .handles import Handle
-from .loop import Loop, flatten, map_tensors, samples_of
-from .ports import HALVES, widened
-from .run import draw_seed
-
-Outputs: TypeAlias = list[list[torch.Tensor]]
+from .loop import Loop, Outputs, arrays_in, flatten, map_tensors
+from .slopes import slope_error
 
 _DIRECTIONS = 3
+_TIMINGS = 3
 
 
 @dataclass(frozen=True)
@@ -59,9 +58,10 @@ class Report:
 def check(x: Loss | Layer, /, *batch: Any, **shared: Any) -> Report:
     """Runs a loss or a layer on a batch, and compares it with the plain loop in this process.
 
-    A hand-written gradient is compared with finite differences along random directions; float64
-    inputs make that test much sharper. No ``.grad``, buffer or random generator is left changed.
-    The modules that ``fn`` uses must be on the CPU.
+    A gradient from ``grad="returned"`` or a vjp is compared with finite differences along random
+    directions; float64 inputs make that test much sharper, and a surrogate gradient fails it. No
+    ``.grad``, buffer or random generator is left changed. The modules that ``fn`` uses must be on
+    the CPU.
 
     Returns:
         A printable report, with ``value_error``, ``gradient_error`` and ``speedup``.
@@ -80,11 +80,42 @@ def check(x: Loss | Layer, /, *batch: Any, **shared: Any) -> Report:
     if not isinstance(x, (Loss, Layer)):
         raise TypeError("check takes what fleet.loss or fleet.layer returned, and then a batch.")
     with contextlib.ExitStack() as stack:
-        stack.enter_context(torch.random.fork_rng([]))
         stack.enter_context(torch.enable_grad())
-        checker = _Checker(x, batch, shared, stack)
-        stack.callback(checker.reset)
-        return checker.report()
+        batch = _cut_from_their_graph(batch)
+        capture = Capture(x.fleet._running().store)
+        for value in (batch, shared, x.fn):
+            capture.tree(value, "an argument")
+        capture.program()
+        fn, keywords = _without_handles(x, shared, stack)
+        loop = Loop(fn, x.options, batch, keywords, capture.modules)
+        stack.callback(loop.reset)
+        tensors = [each for each in capture.tensors.values() if isinstance(each, torch.Tensor)]
+        return _Checker(x, batch, shared, loop, tensors).report()
+
+
+def _cut_from_their_graph(batch: tuple[Any, ...]) -> tuple[Any, ...]:
+    """One argument may have been computed from another, but each must be moved alone."""
+    leaves = {
+        id(each): each.detach().requires_grad_()
+        for each in arrays_in(batch)
+        if isinstance(each, torch.Tensor) and each.requires_grad
+    }
+    return tuple(map_tensors(batch, lambda each: leaves.get(id(each), each)))
+
+
+def _without_handles(
+    x: Loss | Layer, shared: dict[str, Any], stack: contextlib.ExitStack
+) -> tuple[Any, dict[str, Any]]:
+    """fn and its keywords for the plain loop, with each handle's value built in this process."""
+    fn, keywords = x.fn, shared
+    if type(fn) is functools.partial and not fn.args:
+        keywords, fn = fn.keywords | shared, fn.func
+    opened = {
+        name: stack.enter_context(inline.opened(value, x.options.numpy))
+        for name, value in keywords.items()
+        if isinstance(value, Handle)
+    }
+    return fn, keywords | opened
 
 
 class _Checker:
@@ -93,95 +124,59 @@ class _Checker:
         x: Loss | Layer,
         batch: Sequence[Any],
         shared: dict[str, Any],
-        stack: contextlib.ExitStack,
+        loop: Loop,
+        tensors: list[torch.Tensor],
     ) -> None:
-        self._x, self._batch, self._shared, self._options = x, batch, shared, x.options
-        apart = dataclasses.replace(x.options, reduction="none", stack=False, skip=False)
-        self._apart = type(x)(x.fleet, x.fn, apart, x.vjp)
-        capture = Capture(x.fleet._running().store)
-        for value in (batch, shared, x.fn):
-            capture.tree(value, "an argument")
-        capture.program()
-        tensors = [each for each in capture.tensors.values() if isinstance(each, torch.Tensor)]
+        """`tensors` are all that the call reads, wherever they hide."""
+        self._x, self._batch, self._shared, self._loop = x, batch, shared, loop
+        self._source, self._tensors = x.options.source, tensors
         self._trainable = [tensor for tensor in tensors if tensor.requires_grad]
-        self._buffers = [
-            (module, name, buffer, buffer.clone())
-            for module in capture.modules
-            for name, buffer in module.named_buffers(recurse=False)
-        ]
-        coarsest = max(
-            (each.dtype for each in tensors if each.is_floating_point()),
-            key=_eps,
-            default=torch.float64,
-        )
-        self._tolerance = 4 * _eps(coarsest) if coarsest in HALVES else _eps(coarsest) ** 0.5
-        self._state = torch.get_rng_state()
-        fn, keywords = x.fn, shared
-        if type(fn) is functools.partial and not fn.args:
-            keywords, fn = fn.keywords | shared, fn.func
-        opened = {
-            name: stack.enter_context(inline.opened(value, x.options.numpy))
-            for name, value in keywords.items()
-            if isinstance(value, Handle)
-        }
-        self._loop = Loop(fn, x.options, keywords | opened, draw_seed())
-
-    def reset(self) -> None:
-        torch.set_rng_state(self._state)
-        for module, name, buffer, saved in self._buffers:
-            buffer.data.copy_(saved)
-            setattr(module, name, buffer)
 
     def report(self) -> Report:
-        self.reset()
-        ours = [flatten(output) for output in self._apart(*self._batch, **self._shared)]
+        ours, theirs = self._on_the_fleet(), self._loop.run()
         if not ours:
             raise ValueError("check needs a batch with at least one sample.")
-        theirs = self._plain()
-        self._compare_values(
-            self._plain(backwards=True),
+        tolerance = tolerance_for([*self._tensors, *ours[0]])
+        _compare_values(
+            self._loop.run(backwards=True),
             theirs,
+            tolerance,
             "changes with the order in which the plain loop runs the samples. Samples must be "
             "independent, but fn keeps state between them: a counter, a generator, a buffer",
         )
-        value_error = self._compare_values(
-            ours, theirs, "differs between the fleet and the plain loop. Does fn keep state?"
+        value_error = _compare_values(
+            ours,
+            theirs,
+            tolerance,
+            "differs between the fleet and the plain loop, so fn keeps state or reads its process",
         )
-        generator = torch.Generator().manual_seed(0)
-        weights = [[_random_like(tensor, generator) for tensor in output] for output in ours]
-        gradients = self._gradients(ours, weights)
-        gradient_error = None
-        if self._trainable and self._options.source == AUTOGRAD:
-            gradient_error = self._compare_gradients(gradients, self._gradients(theirs, weights))
-        elif self._trainable and self._options.source != SPSA:
-            gradient_error = max(
-                self._compare_slopes(gradients, weights, generator) for _ in range(_DIRECTIONS)
-            )
+        gradient_error = self._gradient_error(ours, theirs, tolerance)
         return Report(len(ours), value_error, gradient_error, *self._times())
 
-    def _plain(
-        self, backwards: bool = False, swap: dict[int, torch.Tensor] | None = None
-    ) -> Outputs:
-        self.reset()
-        samples = self._samples(swap or {})
-        return self._loop.run(samples, range(len(samples))[:: -1 if backwards else 1])
+    def _on_the_fleet(self) -> Outputs:
+        x = self._x
+        apart = dataclasses.replace(x.options, reduction="none", stack=False, skip=False)
+        self._loop.reset()
+        return list(
+            map(flatten, type(x)(x.fleet, x.fn, apart, x.vjp)(*self._batch, **self._shared))
+        )
 
-    def _samples(self, swap: dict[int, torch.Tensor]) -> list[tuple[Any, ...]]:
-        batch = map_tensors(list(self._batch), lambda tensor: swap.get(id(tensor), tensor))
-        return samples_of(batch, self._options.batch_dims)
-
-    def _compare_values(self, found: Outputs, expected: Outputs, otherwise: str) -> float:
-        errors = [
-            max(map(_difference, ours, theirs), default=0.0) if len(ours) == len(theirs) else 1.0
-            for ours, theirs in zip(found, expected, strict=True)
-        ]
-        for index, error in enumerate(errors):
-            if error > self._tolerance:
-                raise SampleError(f"sample {index}'s value {otherwise} (error {error:.1e}).", index)
-        return max(errors)
+    def _gradient_error(self, ours: Outputs, theirs: Outputs, tolerance: float) -> float | None:
+        # One SPSA estimate is meant to be far from the gradient.
+        if not self._trainable or self._source == SPSA:
+            return None
+        generator = torch.Generator().manual_seed(0)
+        weights = [[random_like(tensor, generator) for tensor in output] for output in ours]
+        found = self._gradients(ours, weights)
+        if self._source == AUTOGRAD:
+            return _compare_gradients(found, self._gradients(theirs, weights), tolerance)
+        return max(
+            slope_error(self._loop, self._trainable, found, weights, generator, 4 * tolerance)
+            for _ in range(_DIRECTIONS)
+        )
 
     def _gradients(self, outputs: Outputs, weights: Outputs) -> list[torch.Tensor]:
-        total = _weighed(outputs, weights).sum()
+        total = weighed(outputs, weights).sum()
         if not total.requires_grad:
             return list(map(torch.zeros_like, self._trainable))
         found = torch.autograd.grad(
@@ -189,121 +184,45 @@ class _Checker:
         )
         return [gradient.to_dense() for gradient in found]
 
-    def _compare_gradients(self, found: list[torch.Tensor], expected: list[torch.Tensor]) -> float:
-        # A gradient that is zero but for rounding is judged by the others' size.
-        floor = 1e-2 * max(map(_largest, expected))
-        errors = [_difference(*pair, floor) for pair in zip(found, expected, strict=True)]
-        for tensor, error in zip(self._trainable, errors, strict=True):
-            if error > self._tolerance:
-                raise FleetError(
-                    f"the gradient of the input of shape {tuple(tensor.shape)} differs between the "
-                    f"fleet and the plain loop (error {error:.1e}). Is fn's backward random, or "
-                    "does it keep state?"
-                )
-        return max(errors)
-
-    def _compare_slopes(
-        self, gradients: list[torch.Tensor], weights: Outputs, generator: torch.Generator
-    ) -> float:
-        """Kinks spoil a long step and rounding a short one, so each sample gets its best."""
-        points = [widened(tensor.detach()) for tensor in self._trainable]
-        directions = [_random_like(at, generator) * (at.abs().mean().item() or 1) for at in points]
-        keys = list(map(id, self._trainable))
-        terms = [(g.conj() * d).real for g, d in zip(gradients, directions, strict=True)]
-        claimed, size = self._by_sample(dict(zip(keys, terms, strict=True)))
-        eps = max(_eps(at.dtype) for at in points)
-        best, measured = torch.full_like(claimed, torch.inf), torch.zeros_like(claimed)
-        for step in (eps ** (1 / 3) * factor for factor in (1, 0.1, 0.01, 10)):
-            above, below = (
-                _weighed(self._plain(swap=dict(zip(keys, moved, strict=True))), weights).detach()
-                for moved in (
-                    [at + s * d for at, d in zip(points, directions, strict=True)]
-                    for s in (step, -step)
-                )
-            )
-            slope = ((above - below) / (2 * step)).reshape(len(claimed), -1).sum(1)
-            noise = (above.abs() * eps / step).reshape(len(claimed), -1).sum(1)
-            scale = size.maximum(slope.abs()).maximum(noise).clamp(min=1e-300)
-            error = ((slope - claimed).abs() / scale).nan_to_num(torch.inf)
-            measured, best = slope.where(error < best, measured), best.minimum(error)
-            tolerance = max(10 * eps ** (1 / 3), 4 * self._tolerance)
-            if best.max() <= tolerance:
-                return float(best.max())
-        index = int(best.argmax())
-        raise SampleError(
-            f"sample {index}'s gradient is wrong: along a random direction it gives a slope of "
-            f"{claimed[index]:.6g}, but finite differences give {measured[index]:.6g}.",
-            index,
-        )
-
-    def _by_sample(self, terms: dict[int, torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor]:
-        """Each sample's sum of the terms, and their norm. One total if samples share a tensor."""
-        marked = {key: term.double().requires_grad_() for key, term in terms.items()}
-        uses: list[Any] = []
-        map_tensors(list(self._batch), uses.append)
-        shared = sum(id(tensor) in terms for tensor in uses) > len(terms)
-        sums = []
-        for sample in [list(marked.values())] if shared else self._samples(marked):
-            found: list[Any] = []
-            map_tensors(sample, found.append)
-            own = [
-                each.detach().cpu().flatten() for each in found if getattr(each, "requires_grad", 0)
-            ]
-            joined = torch.cat([torch.zeros(0, dtype=torch.float64), *own])
-            sums.append(torch.stack([joined.sum(), joined.norm()]))
-        total, norm = torch.stack(sums).T
-        return total, norm
-
     def _times(self) -> tuple[float, float]:
-        """With backward wherever the plain loop has one. The least of three, taking turns."""
-        source = self._options.source
+        """The loop's and the fleet's best, taking turns so that both meet the same load."""
+        runs = self._loop.run, lambda: self._x(*self._batch, **self._shared)
+        loop, fleet = zip(*(map(self._timed, runs) for _ in range(_TIMINGS)), strict=True)
+        return min(loop), min(fleet)
 
-        def timed(run: Callable[[], Any]) -> float:
-            self.reset()
-            began = time.perf_counter()
-            with torch.set_grad_enabled(source in (AUTOGRAD, RETURNED)):
-                outputs = [tensor.sum().real for tensor in flatten(run()) if tensor.requires_grad]
-            if outputs:
-                torch.autograd.grad(outputs, self._trainable, retain_graph=True, allow_unused=True)
-            return time.perf_counter() - began
-
-        turns = [
-            (timed(self._plain), timed(lambda: self._x(*self._batch, **self._shared)))
-            for _ in range(3)
-        ]
-        return min(loop for loop, _ in turns), min(fleet for _, fleet in turns)
+    def _timed(self, run: Callable[[], Any]) -> float:
+        """With backward wherever the plain loop has one."""
+        self._loop.reset()
+        began = time.perf_counter()
+        with torch.set_grad_enabled(self._source in (AUTOGRAD, RETURNED)):
+            outputs = [tensor.sum().real for tensor in flatten(run()) if tensor.requires_grad]
+        if outputs and self._trainable:
+            torch.autograd.grad(outputs, self._trainable, retain_graph=True, allow_unused=True)
+        return time.perf_counter() - began
 
 
-def _eps(dtype: torch.dtype) -> float:
-    return torch.finfo(dtype).eps
+def _compare_values(found: Outputs, expected: Outputs, tolerance: float, otherwise: str) -> float:
+    errors = [
+        max(map(difference, ours, theirs), default=0.0) if len(ours) == len(theirs) else 1.0
+        for ours, theirs in zip(found, expected, strict=True)
+    ]
+    for index, error in enumerate(errors):
+        if error > tolerance:
+            raise SampleError(f"sample {index}'s value {otherwise} (error {error:.1e}).", index)
+    return max(errors)
 
 
-def _largest(tensor: torch.Tensor) -> float:
-    return float(tensor.detach().abs().nan_to_num(0, 0).max()) if tensor.numel() else 0.0
-
-
-def _difference(found: torch.Tensor, expected: torch.Tensor, floor: float = 0.0) -> float:
-    if found.shape != expected.shape or not torch.equal(found.isnan(), expected.isnan()):
-        return 1.0
-    wide = torch.complex128 if found.is_complex() or expected.is_complex() else torch.float64
-    found, expected = found.to(wide), expected.to(wide)
-    return _largest(found - expected) / (max(_largest(expected), _largest(found), floor) or 1.0)
-
-
-def _random_like(tensor: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
-    if not (tensor.is_floating_point() or tensor.is_complex()):
-        return torch.zeros_like(tensor)
-    # A weight near zero would hide its sample.
-    drawn = torch.randn(tensor.shape, generator=generator, dtype=tensor.dtype, device="cpu")
-    return (drawn if tensor.numel() > 1 else drawn.abs() + 0.5).to(tensor)
-
-
-def _weighed(outputs: Outputs, weights: Outputs) -> torch.Tensor:
-    """For each sample, one number that depends on all of its output."""
-    zero = torch.zeros((), dtype=torch.float64)
-    return torch.stack(
-        [
-            sum(((w.conj() * v).real.double().sum() for v, w in zip(*pair, strict=True)), zero)
-            for pair in zip(outputs, weights, strict=True)
-        ]
-    )
+def _compare_gradients(
+    found: list[torch.Tensor], expected: list[torch.Tensor], tolerance: float
+) -> float:
+    # A gradient that is zero but for rounding is judged by the others' size.
+    floor = 1e-2 * max(map(largest, expected))
+    errors = [difference(*pair, floor) for pair in zip(found, expected, strict=True)]
+    for gradient, error in zip(found, errors, strict=True):
+        if error > tolerance:
+            raise FleetError(
+                f"the gradient of the input of shape {tuple(gradient.shape)} differs between the "
+                f"fleet and the plain loop (error {error:.1e}). Is fn's backward random, or does "
+                "it keep state?"
+            )
+    return max(errors)

@@ -2,8 +2,9 @@
 
 import copy
 import pkgutil
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from collections import UserDict
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -13,6 +14,9 @@ from ..protocol import seeding, trees
 from ..protocol.work import LOSS, RETURNED
 from .options import Options
 from .ports import widened
+from .run import draw_seed
+
+Outputs: TypeAlias = list[list[torch.Tensor]]  # each sample's, flattened
 
 
 def map_tensors(value: Any, change: Callable[[Any], Any]) -> Any:
@@ -21,11 +25,19 @@ def map_tensors(value: Any, change: Callable[[Any], Any]) -> Any:
         return change(value)
     if isinstance(value, PackedSequence):
         return PackedSequence(change(value.data), *value[1:])
-    if type(value) is dict:
-        return {key: map_tensors(item, change) for key, item in value.items()}
+    if isinstance(value, (dict, UserDict)):
+        mapped = copy.copy(value)
+        mapped.update({key: map_tensors(item, change) for key, item in value.items()})
+        return mapped
     if type(value) in (list, tuple) or trees.fields_of(value):
         return getattr(value, "_make", type(value))([map_tensors(item, change) for item in value])
     return value
+
+
+def arrays_in(value: Any) -> list[Any]:
+    found: list[Any] = []
+    map_tensors(value, found.append)
+    return found
 
 
 def samples_of(batch: Sequence[Any], dimensions: int) -> list[tuple[Any, ...]]:
@@ -61,16 +73,44 @@ def flatten(output: Any) -> list[torch.Tensor]:
 class Loop:
     """Runs fn here, giving each sample the seed and the form of inputs that a worker would."""
 
-    def __init__(self, fn: Any, options: Options, keywords: dict[str, Any], seed: int) -> None:
+    def __init__(
+        self,
+        fn: Any,
+        options: Options,
+        batch: Sequence[Any],
+        keywords: dict[str, Any],
+        modules: list[torch.nn.Module],
+    ) -> None:
         self._fn = pkgutil.resolve_name(fn) if isinstance(fn, str) else fn
-        self._options, self._keywords, self._seed = options, keywords, seed
+        self._options, self.batch, self._keywords = options, list(batch), keywords
+        self._buffers = [
+            (module, name, buffer, buffer.clone())
+            for module in modules
+            for name, buffer in module.named_buffers(recurse=False)
+        ]
+        self._random_state = torch.get_rng_state()
+        self._seed = draw_seed()
 
-    def run(self, samples: Sequence[Any], order: Iterable[int]) -> list[list[torch.Tensor]]:
-        """Each sample's flattened output, in sample order whatever the order of running."""
-        outputs: list[list[torch.Tensor]] = [[] for _ in samples]
+    def reset(self) -> None:
+        """Undoes what a run has changed. The fleet's next call then draws this loop's seed."""
+        torch.set_rng_state(self._random_state)
+        for module, name, buffer, saved in self._buffers:
+            buffer.data.copy_(saved)
+            setattr(module, name, buffer)
+
+    def samples(self, swap: Mapping[int, torch.Tensor]) -> list[tuple[Any, ...]]:
+        """`swap` has stand-ins for some of the batch's tensors, by their ids."""
+        batch = map_tensors(self.batch, lambda tensor: swap.get(id(tensor), tensor))
+        return samples_of(batch, self._options.batch_dims)
+
+    def run(self, backwards: bool = False, swap: Mapping[int, torch.Tensor] = {}) -> Outputs:
+        """The outputs are in sample order, whatever the order of running."""
+        self.reset()
+        samples = self.samples(swap)
+        outputs: Outputs = [[] for _ in samples]
         keywords = map_tensors(self._keywords, self._as_fn_sees)
         with seeding.restored(), torch.autocast("cpu", enabled=False):
-            for index in order:
+            for index in range(len(samples))[:: -1 if backwards else 1]:
                 arguments = map_tensors(samples[index], lambda each: _own(self._as_fn_sees(each)))
                 seeding.seed(self._seed, index, 0)
                 output = self._fn(*arguments, **keywords)
