@@ -24,8 +24,14 @@ def wait(trip: Trip, timeout: float | None) -> bool:
     from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
     columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn()
-    console = Console(stderr=True)
-    with Progress(*columns, console=console, transient=True, redirect_stdout=False) as bar:
+    # Two threads that each redirected the streams could restore them in the wrong order.
+    with Progress(
+        *columns,
+        console=Console(stderr=True),
+        transient=True,
+        redirect_stdout=False,
+        redirect_stderr=False,
+    ) as bar:
         task = bar.add_task(f"lossfleet: {trip.name}", total=trip.units)
         while not trip.done and (left := deadline - time.monotonic()) > 0:
             bar.update(task, completed=trip.finished_units)

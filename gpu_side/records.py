@@ -1,6 +1,7 @@
 """What a fleet counts, and the timeline that it can record."""
 
 import json
+import math
 import os
 import threading
 from pathlib import Path
@@ -17,6 +18,7 @@ _BY_NODE = (
     "transfer_seconds",
 )
 LOCAL = "local"
+_TRAINER = "trainer"
 
 
 class Slice(NamedTuple):
@@ -56,7 +58,7 @@ class Records:
 
     def note_trainer(self, name: str, began: float, ended: float) -> None:
         if self.timelines:
-            self.note(Slice("trainer", threading.current_thread().name, name, began, ended, {}))
+            self.note(Slice(_TRAINER, threading.current_thread().name, name, began, ended, {}))
 
     def stats(self) -> dict[str, Any]:
         nodes = {name: dict(counts) for name, counts in self._nodes.copy().items()}
@@ -64,10 +66,27 @@ class Records:
         return {**totals, **self._callers, "nodes": nodes}
 
 
+def _apart(timeline: list[Slice]) -> list[Slice]:
+    """A worker's chunk is timed by its reply, and replies that arrive together seem to overlap.
+
+    Perfetto drops such slices, so the earlier one moves back.
+    """
+    moved, next_began = [], dict[tuple[str, str], float]()
+    for entry in sorted(timeline, key=lambda entry: entry.ended, reverse=True):
+        track = entry.process, entry.thread
+        if entry.process != _TRAINER and entry.ended > next_began.get(track, math.inf):
+            ended = next_began[track]
+            entry = entry._replace(began=ended - (entry.ended - entry.began), ended=ended)
+        next_began[track] = entry.began
+        moved.append(entry)
+    return moved
+
+
 def write_trace(path: str | os.PathLike[str], timeline: list[Slice]) -> None:
     """In Chrome's trace format, which Perfetto reads."""
     events: list[dict[str, Any]] = []
     numbers: dict[tuple[str, ...], int] = {}
+    timeline = _apart(timeline)
     zero = min((entry.began for entry in timeline), default=0.0)
     for entry in sorted(timeline, key=lambda entry: entry.began):
         process, thread = (entry.process,), (entry.process, entry.thread)
@@ -76,14 +95,16 @@ def write_trace(path: str | os.PathLike[str], timeline: list[Slice]) -> None:
                 numbers[track] = len(numbers) + 1
                 where = {"pid": numbers[process], "tid": numbers[track]}
                 events.append({"ph": "M", "name": kind, "args": {"name": track[-1]}, **where})
+        # Whole microseconds, or rounding would bring an overlap back.
+        began, ended = (round(1e6 * (time - zero)) for time in (entry.began, entry.ended))
         events.append(
             {
                 "ph": "X",
                 "name": entry.name,
                 "pid": numbers[process],
                 "tid": numbers[thread],
-                "ts": 1e6 * (entry.began - zero),
-                "dur": 1e6 * (entry.ended - entry.began),
+                "ts": began,
+                "dur": ended - began,
                 "args": entry.details,
             }
         )
