@@ -1,10 +1,14 @@
 """The way to workers on this machine: one hop each, with large arrays in shared memory."""
 
+import os
+import threading
+import weakref
 from collections.abc import Collection, Iterator
 from typing import Any
 
 import zmq
 
+from ..protocol import system
 from ..protocol.crew import Crew
 from ..protocol.errors import FleetError
 from ..protocol.memory import Arena
@@ -20,6 +24,7 @@ class LocalTransport:
         self._arena = arena
         self._context = zmq.Context()
         self._crew = Crew(self._context, poller, workers, threads, arena.descriptor)
+        weakref.finalize(arena, _release_at_exit, os.getpid(), arena.descriptor)
 
     def events(self, readable: Collection[Any]) -> Iterator[Event]:
         for message in self._crew.events(readable):
@@ -52,3 +57,9 @@ class LocalTransport:
         self._crew.close()
         self._context.destroy(0)
         self._arena.trim(float("inf"))
+
+
+def _release_at_exit(owner: int, memory: int) -> None:
+    """Not at close: a loss computed before it still reads its gradient from there."""
+    if os.getpid() == owner and not threading.main_thread().is_alive():
+        system.release_file(memory)

@@ -13,6 +13,7 @@ import pkgutil
 import random
 import sys
 import types
+from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 
@@ -94,6 +95,9 @@ class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
             return self._function(value)
         if kind is Later:
             return value.reduced
+        if kind is OrderedDict and not vars(value):
+            # Every module has a dozen, and their own way to pickle is slow.
+            return OrderedDict, (), None, None, iter(value.items())
         if isinstance(value, type):
             return self._class(value)
         if kind is types.CellType:

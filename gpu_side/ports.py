@@ -47,9 +47,11 @@ def requires_grad(value: Any) -> bool:
     """At any level of torch.func's wrappers; vmap's hides what is inside it."""
     if not isinstance(value, torch.Tensor):
         return False
-    while not value.requires_grad and _functorch.is_functorch_wrapped_tensor(value):
+    while not value.requires_grad:
+        if not _functorch.is_functorch_wrapped_tensor(value):
+            return False
         value = _functorch.get_unwrapped(value)
-    return bool(value.requires_grad)
+    return True
 
 
 def is_dense(value: Any) -> bool:
@@ -68,6 +70,7 @@ def is_dense(value: Any) -> bool:
 
 def leaf_of(key: str, value: Any) -> Tree:
     if isinstance(value, torch.Tensor):
-        dtype, parameter = dtype_name(dtype_for_fn(value)), isinstance(value, torch.nn.Parameter)
+        dtype = dtype_name(dtype_for_fn(value))
+        parameter = issubclass(type(value), torch.nn.Parameter)
         return [TENSOR, key, dtype, parameter, requires_grad(value), list(value.shape)]
     return [ARRAY, key, value.dtype.str, list(value.shape)]

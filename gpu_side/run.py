@@ -11,7 +11,7 @@ import torch
 
 from ..protocol import modes
 from ..protocol.errors import FleetError, SampleError
-from ..protocol.work import AUTOGRAD, FINITE, LOSS, SPSA, VALUE, VJP, cotangent_key
+from ..protocol.work import AUTOGRAD, FINITE, LOSS, SPSA, VALUE, VJP, Call, as_list, cotangent_key
 from . import notices, progress
 from .plan import Plan
 from .ports import SHARED, Port, port_of, widened
@@ -54,13 +54,12 @@ class Run:
         self.eager = (
             wanted and options.kind == LOSS and not (shares and options.reduction == "none")
         )
-        self._call = dataclasses.replace(
-            call,
-            seed=seed,
-            eager=self.eager,
-            keep=wanted and not self.eager and options.source in (AUTOGRAD, VJP),
-            timeout=None if self.engine.inline else call.timeout,
-        )
+        # A copy, because under torch.func one plan makes several runs.
+        call = self._call = Call(*as_list(call))
+        call.seed, call.eager = seed, self.eager
+        call.keep = wanted and not self.eager and options.source in (AUTOGRAD, VJP)
+        if self.engine.inline:
+            call.timeout = None
         self._fixed = shares and bool(call.modes[modes.DETERMINISTIC])
         self._origin: list[Any] = []
 
@@ -117,7 +116,7 @@ class Run:
         self._compare_redone(replies)
         return replies
 
-    def _start(self, call: Any, cotangents: list[Snapshot], wait_for_device: bool) -> Trip:
+    def _start(self, call: Call, cotangents: list[Snapshot], wait_for_device: bool) -> Trip:
         plan, history = self.plan, self.plan.history
         differentiates = bool(call.order or call.eager)
         if differentiates and call.source in (FINITE, SPSA):

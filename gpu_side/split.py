@@ -177,7 +177,7 @@ def _sequences(packed: PackedSequence) -> list[torch.Tensor]:
 
 
 def _bytes(value: Any) -> int:
-    return int(math.prod(value.shape) * value.itemsize)
+    return int(value.nbytes)
 
 
 def _check_count(count: int, name: str) -> None:

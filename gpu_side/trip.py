@@ -4,10 +4,13 @@ The caller makes a trip and waits for it. In between, only the engine's thread t
 """
 
 import contextlib
+import platform
 import threading
 import time
 from collections.abc import Sequence
 from typing import Any
+
+import torch
 
 from ..protocol import codec, work
 from ..protocol.errors import SampleError, SampleTimeoutError, WorkerCrashError
@@ -127,6 +130,9 @@ class Trip:
         sample, text = f"sample {index}", failure.text
         times = f"{self.job.retries + 1} times" if self.job.retries else "once"
         if failure.how == UNLOADABLE:
+            if node and "The worker has Python" in text:
+                versions = f"Python {platform.python_version()} and torch {torch.__version__}"
+                text += f" The trainer has {versions}."
             return SampleError(
                 f"{sample} could not start{where}: {self.name} cannot be loaded: {text}", index
             )

@@ -9,7 +9,11 @@ import time
 
 from ..protocol.messages import NO_SAMPLE
 
-_READY, _CHUNK, _SAMPLE, _DEADLINE, _CANCELLED = range(5)
+_READY, _CHUNK, _SAMPLE, _DEADLINE, _CANCELLED, _FINISHED = range(6)
+
+
+class Dismissed(BaseException):
+    """Raised in whatever a worker does when its fleet closes."""
 
 
 class Board:
@@ -25,8 +29,11 @@ class Board:
         self._cells[_READY] = 1
 
     def take(self, chunk: int) -> None:
-        """0 for none."""
+        """A worker's chunks have rising ids."""
         self._cells[_CHUNK] = chunk
+
+    def finish(self) -> None:
+        self._cells[_FINISHED], self._cells[_CHUNK] = self._cells[_CHUNK], 0
 
     def begin(self, sample: int, timeout: float | None) -> None:
         self._cells[_SAMPLE] = sample
@@ -44,6 +51,11 @@ class Board:
 
     def cancel(self, chunk: int) -> None:
         self._cells[_CANCELLED] = chunk
+
+    @property
+    def owes_cancelled(self) -> bool:
+        """Whether the cancelled chunk is unfinished. A worker may be stuck before taking it."""
+        return self._cells[_FINISHED] < self._cells[_CANCELLED]
 
     @property
     def ready(self) -> bool:

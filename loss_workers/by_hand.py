@@ -9,7 +9,7 @@ from ..protocol import seeding, trees
 from ..protocol.codec import Array
 from ..protocol.tensors import to_array
 from ..protocol.trees import DICT, LIST, NAMED, TUPLE, Tree
-from ..protocol.work import VALUE
+from ..protocol.work import ROW, VALUE
 from .complaint import Complaint, describe
 from .gradients import Cotangents, Forward, Gradients
 from .sample import Sample
@@ -19,7 +19,15 @@ from .session import Loaded
 def as_returned(
     loaded: Loaded, sample: Sample, forward: Forward, cotangents: Cotangents
 ) -> Gradients:
-    found = _Filing(sample, "fn").all(loaded, forward.output.gradient)
+    call, given = loaded.call, forward.output.gradient
+    if type(given) is np.ndarray and not cotangents and len(call.trainable) == 1:
+        # The usual case needs no walk: one dense argument, and an array that fits it.
+        argnums, key = call.settings["argnums"], call.trainable[0]
+        like = sample.arrays[key]
+        dense = type(argnums) is int and call.arguments[argnums][0] == ROW
+        if dense and given.shape == like.shape and given.dtype == like.dtype:
+            return {key: given}
+    found = _Filing(sample, "fn").all(loaded, given)
     if cotangents:
         return {key: gradient * cotangents[0][VALUE] for key, gradient in found.items()}
     return found

@@ -61,8 +61,7 @@ class Collector:
             if key in call.shared or key in call.cotangents:
                 self._add_to_sum(key, gradient)
             else:
-                dense = gradient.to_dense() if getattr(gradient, "is_sparse", False) else gradient
-                self._put(position, key, _array(dense), key[0] == "r" or key in self._rows)
+                self._put(position, key, _array(gradient), key[0] == "r" or key in self._rows)
 
     def finish(self) -> Results:
         results = self.results
@@ -115,4 +114,8 @@ class Collector:
 
 
 def _array(value: Any) -> Array:
-    return to_array(value) if isinstance(value, torch.Tensor) else np.asarray(value)
+    if type(value) is np.ndarray:
+        return value
+    if isinstance(value, torch.Tensor):
+        return to_array(value.to_dense() if value.is_sparse else value)
+    return np.asarray(value)

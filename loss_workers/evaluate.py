@@ -14,7 +14,7 @@ from ..protocol.memory import Space
 from ..protocol.messages import TIMEOUT, Chunk, Payload
 from ..protocol.work import AUTOGRAD, RAISED, RETURNED, UNLOADABLE, VJP, Results, Samples
 from . import by_hand, estimators, gradients
-from .board import Board
+from .board import Board, Dismissed
 from .collector import Collector
 from .complaint import Complaint, explain
 from .gradients import Cotangents, Forward, Gradients
@@ -60,11 +60,18 @@ def evaluate(
                 results, ran = run.all()
                 if loaded.watch.idle or not loaded.watch.missed_a_change():
                     break
-        except (Exception, SystemExit) as error:
+        except BaseException as error:
+            _pass_on_interruption(session, error)
             on_error(error)
             results = Results(failures=[[0, UNLOADABLE, _unloadable(error)]])
     results.warnings = list(map(list, seen))
     return ran, codec.encode(work.as_list(results), space)
+
+
+def _pass_on_interruption(session: Session, error: BaseException) -> None:
+    """Whatever else fn raises is its failure, such as SystemExit or a Rust solver's panic."""
+    if isinstance(error, KeyboardInterrupt if session.owner.inline else Dismissed):
+        raise error
 
 
 def _unloadable(error: BaseException) -> str:
@@ -105,8 +112,9 @@ class _Run:
             began = time.perf_counter()
             try:
                 self._one(unit)
-            except (Exception, SystemExit) as error:
+            except BaseException as error:
                 self._leave_if_forked(error)
+                _pass_on_interruption(self._loaded.session, error)
                 self._on_error(error)
                 how = TIMEOUT if isinstance(error, _Overran) else RAISED
                 results.failures.append([unit, how, explain(error)])

@@ -76,11 +76,13 @@ def _loss(call: Call, returned: Any) -> Output:
                 "(value, gradient)."
             )
         value, gradient = returned
+    if type(value) is float:
+        return Output(returned, value, {}, gradient)
     if isinstance(value, torch.Tensor):
         if value.numel() == 1 and not value.is_complex():
             scalar = value.reshape(()) if value.ndim else value
             return Output(returned, float(value.item()), {VALUE: scalar}, gradient)
-    elif isinstance(value, (float, numbers.Real, np.bool_)):
+    elif isinstance(value, (numbers.Real, np.bool_)):
         return Output(returned, float(value), {}, gradient)
     elif isinstance(value, np.ndarray) and value.size == 1 and value.dtype.kind in "biuf":
         return Output(returned, float(value.item()), {}, gradient)

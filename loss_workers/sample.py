@@ -34,7 +34,10 @@ class Sample:
         self._made: dict[str, Any] = {}
         if self._items[1] is not None:
             self._objects = self._loaded.unpickle(self._items[1], self._pickled_leaf)
-        return [trees.fill(tree, self._leaf) for tree in self._loaded.call.arguments]
+        return [
+            self._row(tree) if tree[0] == ROW else trees.fill(tree, self._leaf)
+            for tree in self._loaded.call.arguments
+        ]
 
     def trainable(self) -> list[str]:
         return [*self._loaded.call.trainable, *self._items[2]]
@@ -50,13 +53,17 @@ class Sample:
             else:
                 yield leaf[1]
 
+    def _row(self, leaf: Tree) -> Any:
+        _, key, dtype = leaf
+        call, array = self._loaded.call, self.arrays[key]
+        if dtype is None:
+            return array.copy() if array.ndim else array[()]
+        return array.copy() if call.numpy else self._tensor(key, dtype, key in call.trainable)
+
     def _leaf(self, leaf: Tree) -> Any:
         tag = leaf[0]
         if tag == ROW:
-            if leaf[2] is None:
-                array = self.arrays[leaf[1]]
-                return array.copy() if array.ndim else array[()]
-            return self._tensor(leaf[1], leaf[2], leaf[1] in self._loaded.call.trainable)
+            return self._row(leaf)
         if tag == ITEM:
             return trees.fill(self._items[0][leaf[1]], self._leaf)
         if tag not in (TENSOR, ARRAY):
@@ -66,7 +73,7 @@ class Sample:
         if key not in self._made:
             self._made[key] = (
                 self.arrays[key].copy()
-                if tag == ARRAY
+                if tag == ARRAY or self._loaded.call.numpy
                 else self._tensor(key, leaf[2], key in self._items[2])
             )
         return self._made[key]
@@ -83,11 +90,8 @@ class Sample:
         return parameter
 
     def _tensor(self, key: str, dtype: str, trainable: bool) -> Any:
-        call = self._loaded.call
-        if call.numpy:
-            return self.arrays[key].copy()
         tensor = to_tensor(self.arrays[key], dtype)
-        if trainable and call.source == AUTOGRAD:
+        if trainable and self._loaded.call.source == AUTOGRAD:
             self.leaves[key] = tensor.requires_grad_()
         # Also what lets fn write into a trainable input: autograd forbids that for a leaf.
         return tensor.clone()

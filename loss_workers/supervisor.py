@@ -4,26 +4,25 @@ It is also their template: it imports torch once and never computes, so a fork t
 milliseconds, shares its pages, and meets no thread pool. It has one thread and no ZeroMQ context.
 """
 
+import collections
 import contextlib
 import gc
-import mmap
+import math
 import os
 import select
 import shutil
 import signal
-import sys
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from typing import Any, NoReturn
 
-import psutil
-
 from ..protocol import crew, messages, system
 from ..protocol.crew import Orders
-from ..protocol.messages import CRASH, GONE, TIMEOUT, Cancel, Fatal, Forked, Kill, Lost
+from ..protocol.messages import CRASH, GONE, TIMEOUT, Cancel, Fatal, Forked, Kill, Lost, Message
+from . import offspring
 from .board import Board
 
 _TICK_SECONDS = 0.1
@@ -38,8 +37,18 @@ class _Child:
     pid: int
     board: Board
     failed_starts: int
-    cancelled_at: float | None = None
+    cancelled_at: float = math.inf
     verdict: Lost | None = None  # set when the supervisor itself kills it
+
+    def blameless(self, cause: str) -> Lost:
+        return Lost(0, self.id, messages.NO_SAMPLE, GONE, cause)
+
+    def judge(self, now_ns: int) -> Lost | None:
+        if late := self.board.overdue(now_ns):
+            return Lost(late[0], self.id, late[1], TIMEOUT, "a sample outlasted its timeout")
+        if now_ns / 1e9 > self.cancelled_at + _CANCEL_SECONDS and self.board.owes_cancelled:
+            return self.blameless("it was busy with a cancelled call")
+        return None
 
 
 class _Supervisor:
@@ -49,10 +58,14 @@ class _Supervisor:
         self._orders, self._channel, self._work = orders, channel, work
         self._children: dict[int, _Child] = {}
         self._last_id = orders.first_id
+        self._unsaid: collections.deque[Message] = collections.deque()
+        self._room = select.poll()
+        self._room.register(channel, select.POLLOUT)
         self._woken, self._waker = os.pipe()
         os.set_blocking(self._waker, False)
         signal.set_wakeup_fd(self._waker, warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
+        system.adopt_orphans()
 
     def run(self) -> None:
         for _ in range(self._orders.workers):
@@ -69,6 +82,7 @@ class _Supervisor:
             if self._channel.fileno() in readable and not self._obey():
                 return
             self._enforce_deadlines()
+            self._say()
 
     def dismiss(self) -> None:
         for child in self._children.values():
@@ -77,9 +91,9 @@ class _Supervisor:
         while self._children and time.monotonic() < deadline:
             if not self._reap():
                 time.sleep(0.002)
-        for child in self._children.values():
-            _kill_tree(child.pid)
-            os.waitpid(child.pid, 0)
+        self._end(list(self._children))
+        for pid in self._children:
+            os.waitpid(pid, 0)
 
     def _fork(self, failed_starts: int) -> None:
         self._last_id += 1
@@ -88,13 +102,12 @@ class _Supervisor:
         if pid == 0:
             self._become_worker(board, parent)
         self._children[pid] = _Child(self._last_id, pid, board, failed_starts)
-        crew.write(self._channel, Forked(self._last_id, pid))
+        self._say(Forked(self._last_id, pid))
 
     def _become_worker(self, board: Board, parent: int) -> NoReturn:
         code = 1
         try:
-            # Its own group, so that whatever a sample starts can be ended with it.
-            os.setpgid(0, 0)
+            offspring.found_family()
             system.die_with_parent(parent)
             signal.set_wakeup_fd(-1)
             for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT):
@@ -109,6 +122,12 @@ class _Supervisor:
         finally:
             os._exit(code)
 
+    def _say(self, *news: Message) -> None:
+        """Never blocks: an owner with hundreds of workers may be writing too, and not reading."""
+        self._unsaid += news
+        while self._unsaid and self._room.poll(0):
+            crew.write(self._channel, self._unsaid.popleft())
+
     def _obey(self) -> bool:
         try:
             message = messages.decode([self._channel.recv_bytes()])
@@ -119,59 +138,68 @@ class _Supervisor:
                 child.board.cancel(message.id)
                 child.cancelled_at = time.monotonic()
             elif isinstance(message, Kill) and child.id == message.worker:
-                self._condemn(child, None)
+                if message.cause:
+                    child.verdict = child.verdict or child.blameless(message.cause)
+                self._end([child.pid])
         return True
 
     def _enforce_deadlines(self) -> None:
-        now_ns = time.monotonic_ns()
+        now_ns, condemned = time.monotonic_ns(), []
         for child in self._children.values():
-            if late := child.board.overdue(now_ns):
-                self._condemn(child, Lost(late[0], child.id, late[1], TIMEOUT, "it overran"))
-            elif child.cancelled_at and now_ns / 1e9 > child.cancelled_at + _CANCEL_SECONDS:
-                # A worker that has not begun the chunk yet will see the mark when it does.
-                child.cancelled_at = None
-                if child.board.cancelled():
-                    cause = "it was busy with a cancelled call"
-                    self._condemn(child, Lost(0, child.id, messages.NO_SAMPLE, GONE, cause))
+            if not child.verdict:
+                child.verdict = child.judge(now_ns)
+                if child.verdict:
+                    condemned.append(child.pid)
+        self._end(condemned)
 
-    def _condemn(self, child: _Child, verdict: Lost | None) -> None:
-        child.verdict = child.verdict or verdict
-        _kill_tree(child.pid)
+    def _end(self, pids: list[int]) -> None:
+        if pids:
+            offspring.end_families(pids, self._children.keys() - pids)
 
-    def _reap(self) -> tuple[_Child, str] | None:
-        pid, status = os.waitpid(-1, os.WNOHANG)
-        if pid not in self._children:
-            return None
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(pid, signal.SIGKILL)
-        return self._children.pop(pid), crew.describe_exit(os.waitstatus_to_exitcode(status))
+    def _reap(self) -> list[tuple[_Child, str]]:
+        """The workers that have died, and how. Adopted orphans are only buried."""
+        dead = []
+        with contextlib.suppress(ChildProcessError):
+            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                if child := self._children.pop(ended[0], None):
+                    dead.append((child, crew.describe_exit(os.waitstatus_to_exitcode(ended[1]))))
+        self._end([child.pid for child, _ in dead])
+        return dead
 
     def _replace_the_dead(self) -> None:
-        while dead := self._reap():
-            child, cause = dead
+        for child, cause in self._reap():
             board = child.board
             lost = Lost(board.chunk, child.id, board.sample, CRASH if board.chunk else GONE, cause)
-            crew.write(self._channel, child.verdict or lost)
+            self._say(child.verdict or lost)
             failed_starts = 0 if board.ready else child.failed_starts + 1
             if failed_starts == _FAILED_STARTS:
                 raise ChildProcessError(f"{failed_starts} in a row died at once, with {cause}")
             self._fork(failed_starts)
 
 
-def _kill_tree(pid: int) -> None:
-    with contextlib.suppress(psutil.Error):
-        worker = psutil.Process(pid)
-        # Those that left its group can only be found while it lives.
-        for process in [worker, *worker.children(recursive=True)]:
-            with contextlib.suppress(psutil.Error):
-                process.kill()
-
-
 def _clean_up_for_the_dead(orders: Orders) -> None:
     shutil.rmtree(orders.folder, ignore_errors=True)
-    # The owner's forked children may keep the file open, but need not keep its pages.
-    if orders.memory is not None and (size := os.fstat(orders.memory).st_size):
-        system.release_pages(mmap.mmap(orders.memory, size), 0, size)
+    if orders.memory is not None:
+        system.release_file(orders.memory)
+
+
+@contextlib.contextmanager
+def _watching_owner(orders: Orders) -> Iterator[None]:
+    """Importing torch from a cold network disk can outlast an owner by a minute."""
+
+    def look(*_: object) -> None:
+        if os.getppid() != orders.owner:
+            _clean_up_for_the_dead(orders)
+            os._exit(0)
+
+    signal.signal(signal.SIGALRM, look)
+    signal.siginterrupt(signal.SIGALRM, False)
+    signal.setitimer(signal.ITIMER_REAL, _TICK_SECONDS, _TICK_SECONDS)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
 
 
 def main(fields: dict[str, Any]) -> NoReturn:
@@ -186,7 +214,8 @@ def main(fields: dict[str, Any]) -> NoReturn:
     supervisor = None
     try:
         gc.disable()
-        from .worker import work
+        with _watching_owner(orders):
+            from .worker import work
 
         # A collection would otherwise touch, and so copy, every page of the template.
         gc.freeze()
@@ -201,7 +230,6 @@ def main(fields: dict[str, Any]) -> NoReturn:
         # The channel of a dying owner can close a moment before this process is given away.
         if os.getppid() != orders.owner or _hung_up(channel):
             _clean_up_for_the_dead(orders)
-    sys.stderr.flush()
     os._exit(0)
 
 

@@ -23,7 +23,19 @@ import zmq
 
 from . import messages, sockets
 from .errors import ProtocolError
-from .messages import GONE, NO_SAMPLE, Cancel, Done, Fatal, Forked, Kill, Lost, Message, Ready
+from .messages import (
+    GONE,
+    NO_SAMPLE,
+    Cancel,
+    Done,
+    Fatal,
+    Forked,
+    Kill,
+    Lost,
+    Message,
+    Ready,
+    Refused,
+)
 
 log = logging.getLogger("lossfleet")
 
@@ -68,8 +80,12 @@ class Orders:
         return _address(self.folder)
 
 
+def _socket_path(folder: str) -> str:
+    return f"{folder}/s"
+
+
 def _address(folder: str) -> str:
-    return f"ipc://{folder}/s"
+    return f"ipc://{_socket_path(folder)}"
 
 
 def describe_exit(code: int) -> str:
@@ -113,12 +129,22 @@ class Crew:
         self._generation = 0
         self._early_deaths = 0
         self._supervisor: tuple[subprocess.Popen[bytes], Connection] | None = None
-        self.start()
+        self._failed_launch: OSError | None = None
+        try:
+            self._launch()
+        except BaseException:
+            self.close()
+            raise
 
     def start(self) -> None:
-        """Starts the supervisor, unless it runs."""
-        if self._supervisor:
-            return
+        """Starts the supervisor, unless it runs. If it cannot, a Fatal follows."""
+        try:
+            if not self._supervisor:
+                self._launch()
+        except OSError as error:
+            self._failed_launch = error
+
+    def _launch(self) -> None:
         self._generation += 1
         ours, theirs = socket.socketpair()
         orders = Orders(
@@ -133,7 +159,7 @@ class Crew:
             [os.fspath(entry) for entry in sys.path],
         )
         threads = dict.fromkeys(_THREAD_VARIABLES, str(self._threads))
-        with theirs:
+        with ours, theirs:
             process = subprocess.Popen(
                 [sys.executable, "-P", "-c", _BOOT, json.dumps(asdict(orders))],
                 stdin=subprocess.DEVNULL,
@@ -142,8 +168,9 @@ class Crew:
                 # Ctrl-C is for the owner alone.
                 start_new_session=True,
             )
-        self._supervisor = process, Connection(ours.detach())
-        self._poller.register(self._supervisor[1].fileno(), zmq.POLLIN)
+            channel = Connection(ours.detach())
+        self._poller.register(channel.fileno(), zmq.POLLIN)
+        self._supervisor = process, channel
 
     def send(self, worker: int, message: Message) -> None:
         """If the message cannot arrive, a Lost for the worker follows."""
@@ -159,6 +186,9 @@ class Crew:
             yield from self._from_workers()
         if self._supervisor and self._supervisor[1].fileno() in readable:
             yield from self._from_supervisor(self._supervisor[1])
+        if error := self._failed_launch:
+            self._failed_launch = None
+            yield Fatal(f"workers cannot start: {error}")
 
     def close(self) -> None:
         self._end_supervisor()
@@ -173,11 +203,14 @@ class Crew:
         for sender, *frames in sockets.waiting(self._socket):
             try:
                 message = messages.decode(frames)
+                if isinstance(message, Refused):
+                    raise ProtocolError(message.cause)
             except ProtocolError as error:
-                log.warning("dropped a worker's message: %s", error)
+                cause = f"a message to or from a worker was refused: {error}"
+                log.warning("%s", cause)
                 # It may have been the reply that a chunk waits for.
                 if (name := sender.bytes[1:]).isdigit():
-                    self._tell(Kill(int(name)))
+                    self._tell(Kill(int(name), cause))
                 continue
             if isinstance(message, Done) and message.worker in self.ready:
                 yield message
@@ -197,8 +230,11 @@ class Crew:
         except (EOFError, OSError):
             yield from self._replace_supervisor(None)
             return
+        except ProtocolError as error:
+            message = Fatal(f"{error}; was lossfleet upgraded while this process ran?")
         if isinstance(message, Forked):
             self._pids[message.worker] = message.pid
+            self._mend_socket()
         elif isinstance(message, Fatal):
             yield from self._replace_supervisor(message.cause)
         elif isinstance(message, Lost):
@@ -208,6 +244,14 @@ class Crew:
                 yield message
             else:
                 self._stillborn.add(message.worker)
+
+    def _mend_socket(self) -> None:
+        """Cleaners of /tmp remove old files, and a new worker would then knock for ever."""
+        if not os.path.exists(_socket_path(self._folder)):
+            os.makedirs(self._folder, 0o700, exist_ok=True)
+            if os.lstat(self._folder).st_uid != os.geteuid():
+                raise PermissionError(f"another user has taken the folder {self._folder}")
+            self._socket.bind(_address(self._folder))
 
     def _replace_supervisor(self, fatal: str | None) -> Iterator[Lost | Fatal]:
         cause = f"its node ended with {describe_exit(self._end_supervisor())}"

@@ -50,7 +50,7 @@ class Roster:
 
 @dataclass(frozen=True, slots=True)
 class Refused:
-    """Node to trainer: the last message could not be read."""
+    """Node to trainer, or worker to its owner: the last message could not be read."""
 
     cause: str
 
@@ -128,9 +128,10 @@ class Forked:
 
 @dataclass(frozen=True, slots=True)
 class Kill:
-    """Owner to supervisor: the worker cannot be reached, and must be replaced."""
+    """Owner to supervisor: the worker must be replaced. With no `cause`, its exit gives one."""
 
     worker: int
+    cause: str = ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -154,6 +155,8 @@ _GETTERS = {
     kind: [operator.attrgetter(field.name) for field in fields] for kind, fields in _FIELDS.items()
 }
 _ARRAY_OF_THREE = 0x93
+# The codec carries integers of any size, and the receiver computes with these in floats.
+_MOST = 1 << 53
 
 
 def encode(message: Message) -> list[codec.Frame]:
@@ -174,7 +177,7 @@ def decode(frames: Sequence[Any]) -> Message:
         raise ProtocolError("a message is of an unknown kind, or has the wrong fields")
     message: Message = kind(*values)
     if not _holds_what_it_declares(message):
-        raise ProtocolError(f"a {name} message holds values of the wrong type")
+        raise ProtocolError(f"a {name} message holds values of the wrong type or out of range")
     return message
 
 
@@ -183,7 +186,13 @@ def _holds_what_it_declares(message: Message) -> bool:
         payloads = [message.body, *message.parts.values()]
         return _ids(*message.needs, *message.parts, *message.drops) and all(map(_payload, payloads))
     if isinstance(message, Done):
-        return _payload(message.body)
+        return (
+            0 <= message.samples < _MOST and 0 <= message.seconds < _MOST and _payload(message.body)
+        )
+    if isinstance(message, Lost):
+        return message.fault in (CRASH, TIMEOUT, GONE)
+    if isinstance(message, Roster):
+        return 0 <= message.workers < _MOST and 0 <= message.restarts < _MOST
     return not isinstance(message, Drop) or _ids(*message.parts)
 
 

@@ -1,7 +1,6 @@
-"""Seeds every global generator for one sample."""
+"""Seeds every global generator for one sample. torch must be loaded."""
 
 import contextlib
-import hashlib
 import random
 import struct
 import sys
@@ -10,22 +9,23 @@ from typing import Any
 
 import numpy as np
 import numpy.random
+from xxhash import xxh3_128_digest
 
-_INPUT, _OUTPUT = struct.Struct("<3Q"), struct.Struct("<5I")
+# numba's public way to seed its generators needs a compilation.
+_NUMBA = "numba._helperlib"
+_INPUT, _OUTPUT = struct.Struct("<3Q"), struct.Struct("<4I")
 
 
 def seed(call_seed: int, index: int, order: int) -> None:
-    import torch
-
-    # All five are Mersenne Twisters: one seed for all would make their draws agree.
-    digest = hashlib.blake2b(_INPUT.pack(call_seed, index, order), digest_size=20).digest()
-    for_torch, for_numpy, for_python, *for_numba = _OUTPUT.unpack(digest)
-    torch.default_generator.manual_seed(for_torch)
+    # All of them are Mersenne Twisters: one seed for all would make their draws agree.
+    digest = xxh3_128_digest(_INPUT.pack(call_seed, index, order))
+    for_torch, for_numpy, for_python, for_numba = _OUTPUT.unpack(digest)
+    sys.modules["torch"].default_generator.manual_seed(for_torch)
     numpy.random.seed(for_numpy)
     random.seed(for_python)
-    if numba := _numba():
-        numba.rnd_seed(numba.rnd_get_np_state_ptr(), for_numba[0])
-        numba.rnd_seed(numba.rnd_get_py_state_ptr(), for_numba[1])
+    if numba := sys.modules.get(_NUMBA):
+        numba.rnd_seed(numba.rnd_get_np_state_ptr(), for_numba)
+        numba.rnd_seed(numba.rnd_get_py_state_ptr(), for_numba ^ for_python)
 
 
 @contextlib.contextmanager
@@ -33,7 +33,7 @@ def restored() -> Iterator[None]:
     """Puts the generators back afterwards, for samples that run in the trainer itself."""
     import torch
 
-    numba = _numba()
+    numba: Any = sys.modules.get(_NUMBA)
     pointers = [numba.rnd_get_np_state_ptr(), numba.rnd_get_py_state_ptr()] if numba else []
     compiled = [numba.rnd_get_state(pointer) for pointer in pointers]
     states = torch.get_rng_state(), np.random.get_state(), random.getstate()
@@ -45,8 +45,3 @@ def restored() -> Iterator[None]:
         random.setstate(states[2])
         for pointer, state in zip(pointers, compiled, strict=True):
             numba.rnd_set_state(pointer, state)
-
-
-def _numba() -> Any:
-    """numba's generators, if it is loaded. Its public way to seed them needs a compilation."""
-    return sys.modules.get("numba._helperlib")

@@ -13,6 +13,8 @@ import tempfile
 import threading
 import time
 
+libc = ctypes.CDLL(None)
+
 
 def _linux() -> bool:
     return sys.platform == "linux" and os.environ.get("LOSSFLEET_PORTABLE") != "1"
@@ -34,11 +36,25 @@ def release_pages(mapping: mmap.mmap, offset: int, size: int) -> None:
             mapping.madvise(mmap.MADV_REMOVE, offset, size)
 
 
+def release_file(descriptor: int) -> None:
+    """Gives back all its pages. Forked children may keep it open for long after its owner."""
+    if size := os.fstat(descriptor).st_size:
+        with mmap.mmap(descriptor, size) as mapping:
+            release_pages(mapping, 0, size)
+
+
+def adopt_orphans() -> None:
+    """Makes this process the parent of descendants that lose theirs. Elsewhere init gets them."""
+    if _linux():
+        set_child_subreaper = 36
+        libc.prctl(set_child_subreaper, 1, 0, 0, 0)
+
+
 def die_with_parent(parent: int) -> None:
     """Ends this process when `parent`, which must have one thread, ends."""
     if _linux():
         set_parent_death_signal = 1
-        ctypes.CDLL(None).prctl(set_parent_death_signal, signal.SIGKILL)
+        libc.prctl(set_parent_death_signal, signal.SIGKILL)
         if os.getppid() != parent:
             os._exit(1)
         return

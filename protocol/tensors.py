@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from typing import TYPE_CHECKING
+import importlib
+from typing import TYPE_CHECKING, Any
 
 from .codec import Array
 from .errors import ProtocolError
@@ -13,6 +14,11 @@ if TYPE_CHECKING:
 
 # NumPy has none of these, so their bits travel as integers of the same width.
 _FOREIGN = ("bfloat16", "complex32", "float8", "float4")
+
+
+@functools.cache
+def _torch() -> Any:
+    return importlib.import_module("torch")
 
 
 @functools.cache
@@ -47,9 +53,7 @@ def to_array(tensor: torch.Tensor) -> Array:
 
 def to_tensor(array: Array, name: str | None = None) -> torch.Tensor:
     """A tensor on the array's memory. `name` is the dtype that `to_array` was given."""
-    import torch
-
-    tensor = torch.from_numpy(array)
+    tensor: torch.Tensor = _torch().from_numpy(array)
     if name is not None and name.startswith(_FOREIGN):
         return tensor.view(dtype_named(name))
     return tensor

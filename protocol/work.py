@@ -10,6 +10,7 @@ gradients for all the inputs and cotangents that came before.
 """
 
 import dataclasses
+import operator
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -131,14 +132,14 @@ class Results:
 
 Record = TypeVar("Record", Call, Constant, Samples, Results)
 
-_NAMES = {
-    kind: [entry.name for entry in dataclasses.fields(kind)]
+_GETTERS = {
+    kind: operator.attrgetter(*(entry.name for entry in dataclasses.fields(kind)))
     for kind in (Call, Constant, Samples, Results)
 }
 
 
 def as_list(record: Record) -> list[Any]:
-    return [getattr(record, name) for name in _NAMES[type(record)]]
+    return list(_GETTERS[type(record)](record))
 
 
 def read_results(values: Any) -> Results:
@@ -160,6 +161,6 @@ _RESULT_TYPES = _types(as_list(Results()))
 
 
 def from_list(kind: type[Record], values: Any) -> Record:
-    if type(values) is not list or len(values) != len(_NAMES[kind]):
+    if type(values) is not list or len(values) != len(kind.__match_args__):
         raise ProtocolError(f"a payload does not hold the fields of {kind.__name__}")
     return kind(*values)

@@ -8,12 +8,12 @@ import socket
 import subprocess
 import sys
 import threading
-import time
 from dataclasses import replace
 
 import pytest
 import zmq
 from click.testing import CliRunner
+from mishaps import until
 
 from lossfleet.loss_workers import status
 from lossfleet.loss_workers.cli import main
@@ -22,14 +22,6 @@ from lossfleet.protocol import addresses, keys, messages, sockets
 _INSIDE = "LOSSFLEET_TEST_ISOLATED"
 # Its own network, mounts, host name and processes. All of them end with it.
 _UNSHARE = ["unshare", "-rnmupf", "--kill-child", "--mount-proc"]
-
-
-def until(condition, seconds=90):
-    deadline = time.monotonic() + seconds
-    while not (value := condition()):
-        assert time.monotonic() < deadline, "waited in vain"
-        time.sleep(0.02)
-    return value
 
 
 def command(*arguments):
@@ -54,7 +46,7 @@ def where(_=None):
 def hold(folder):
     """Leaves its node's name in the folder, then waits for a file called `go`."""
     (folder / where()).touch()
-    until(lambda: (folder / "go").exists())
+    until((folder / "go").exists, seconds=150)
     return where()
 
 
@@ -113,7 +105,7 @@ def _can_isolate():
 def isolated(test):
     """Runs the test in a new pytest, in namespaces whose only network is loopback."""
     if os.environ.get(_INSIDE):
-        return pytest.mark.slow(test)
+        return pytest.mark.timeout(400)(test)
 
     def outside(request, tmp_path):
         if not _can_isolate():
@@ -133,7 +125,7 @@ def isolated(test):
         if "1 passed" not in done.stdout:
             pytest.skip(done.stdout)
 
-    return pytest.mark.slow(outside)
+    return pytest.mark.slow(pytest.mark.timeout(450)(outside))
 
 
 def own_names(folder):

@@ -10,7 +10,8 @@ import urllib.request
 
 import psutil
 import pytest
-from cluster import command, refusing, report, stand_in, until
+from cluster import command, refusing, report, stand_in
+from mishaps import until
 from nodes import serving
 from prometheus_client.parser import text_string_to_metric_families
 

@@ -11,7 +11,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from cluster import report, until
+from cluster import report
+from mishaps import until
 
 import lossfleet
 

@@ -8,7 +8,8 @@ import time
 import psutil
 import pytest
 import torch
-from cluster import hold, named, report, until, where
+from cluster import hold, named, report, where
+from mishaps import running, until
 from nodes import serving
 
 import lossfleet
@@ -89,13 +90,7 @@ def test_a_killed_nodes_samples_and_graphs_go_elsewhere(start, node, key_file, t
         assert_plain_gradient(pending, x)
         torch.testing.assert_close(torch.autograd.grad(output.sum(), x)[0], x.cos())
         assert fleet.stats()["nodes"][doomed.address]["retries"] > 0
-
-    def ended(process):
-        with contextlib.suppress(psutil.NoSuchProcess):
-            return process.status() == psutil.STATUS_ZOMBIE
-        return True
-
-    until(lambda: all(map(ended, family)))
+    until(lambda: not any(running(process.pid) for process in family))
 
 
 def test_a_call_waits_for_its_only_node_to_come_back(start, key_file, tmp_path):

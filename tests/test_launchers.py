@@ -11,7 +11,8 @@ import psutil
 import pytest
 import torch
 import yaml
-from cluster import hold, isolated, own_names, run, until
+from cluster import hold, isolated, own_names, run
+from mishaps import until
 
 import lossfleet
 

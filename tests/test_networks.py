@@ -3,7 +3,8 @@
 import socket
 
 import pytest
-from cluster import command, hold, isolated, named, own_names, run, until, where
+from cluster import command, hold, isolated, named, own_names, run, where
+from mishaps import until
 from nodes import serving
 
 import lossfleet

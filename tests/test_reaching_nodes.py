@@ -4,13 +4,16 @@ import platform
 import socketserver
 import threading
 
+import msgpack
 import pytest
-from cluster import refusing, report, stand_in, until
+import zmq
+from cluster import refusing, report, stand_in
+from mishaps import until
 
 import lossfleet
 from lossfleet.gpu_side.discovery import Found
 from lossfleet.gpu_side.troubles import Troubles
-from lossfleet.protocol import addresses, messages
+from lossfleet.protocol import addresses, keys, messages, sockets
 from lossfleet.protocol.addresses import Address
 
 FOREVER = float("inf")
@@ -63,6 +66,16 @@ def test_another_protocol_is_an_error_with_both_versions(key_file):
         assert versions in report(address, key_file)["error"]
 
 
+def test_a_node_answers_another_protocol_in_its_own_and_serves_on(node, remote, key_file):
+    with zmq.Context() as context, sockets.open_socket(context, zmq.DEALER) as socket:
+        sockets.secure_client(socket, keys.read(key_file))
+        socket.connect(f"tcp://{node.address}")
+        socket.send(msgpack.packb([99, "Hello", []]))
+        refusal = messages.decode(sockets.receive(socket))
+    assert f"version 99, and this side {messages.VERSION}" in refusal.cause
+    assert remote.map(abs, [-1]) == [1]
+
+
 def test_an_unusable_node_among_good_ones_is_logged_and_left_out(node, key_file, caplog):
     with (
         stand_in(key_file, python="3.99.1") as odd,
@@ -108,11 +121,15 @@ def test_a_wrong_key_ends_the_wait_only_if_no_other_node_may_come(other, listing
     assert type(troubles.alone(found, 31.0)) is lossfleet.AuthenticationError
 
 
-def test_a_dead_endpoint_is_tried_less_often_but_never_given_up():
-    troubles, dead, tried = Troubles(wait=30), Address("10.0.0.1", 1), []
+@pytest.mark.parametrize(("count", "most"), [(1, 40), (200, 2600)])
+def test_dead_endpoints_are_tried_less_often_until_a_node_is_needed(count, most):
+    troubles, tried = Troubles(wait=30), []
+    dead = {Address("10.0.0.1", port) for port in range(count)}
     for now in (tick / 10 for tick in range(600)):
-        if troubles.due({dead}, now):
+        for endpoint in troubles.due(dead, now):
             tried.append(now)
-            troubles.note(dead, lossfleet.ConnectError("refused"), now)
-    assert len(tried) < 40
-    assert tried[-1] > 57
+            troubles.note(endpoint, lossfleet.ConnectError("refused"), now)
+    assert len(tried) < most
+    assert tried[-1] > 39
+    troubles.alone([Found("nodes", list(dead), "", True)], 60.0)
+    assert troubles.due(dead, 60.0) == dead
