@@ -35,7 +35,7 @@ def outputs_of(run: Run, replies: Replies) -> Outputs:
     if kind == LOSS:
         return _loss(run, replies)
     if kind == LAYER:
-        found = list(replies.outputs())
+        found = replies.outputs()
         return _stacked(run.plan, replies, found) or _separate(run.plan, replies, found)
     results = _task(run, replies)
     return Outputs([], [], [], lambda _: results)
@@ -62,27 +62,29 @@ def _loss(run: Run, replies: Replies) -> Outputs:
     dtypes = {dtype_named(name) for block in replies.blocks for name in block.results.dtypes}
     if floating := {dtype for dtype in dtypes if dtype.is_floating_point}:
         run.dtype = torch.float64 if torch.float64 in floating else torch.float32
-    values = list(replies.outputs())
+    values = replies.outputs()
     for index in run.skipped:
         values[index] = math.nan if reduction == "none" else 0.0
     if set(map(type, values)) != {float}:
         raise ProtocolError("a worker's reply lacks a sample's value")
-    with np.errstate(all="ignore"):
-        total = np.array(values) if reduction == "none" else np.array(values).sum()
-        array = np.asarray(total, np.float64 if run.dtype is torch.float64 else np.float32)
-    port = Port(VALUE, ROWS if reduction == "none" else SHARED, array.shape, plan.device)
+    divisor = plan.count - len(run.skipped) if reduction == "mean" else 1
+    if run.eager:
+        # That saves autograd a node, which a small call would notice.
+        run.divisor, divisor = divisor, 1
+    total = values if reduction == "none" else sum(values) / run.divisor
+    tensor = staging.deliver_numbers(total, run.dtype, plan.device)
+    port = Port(VALUE, ROWS if reduction == "none" else SHARED, tuple(tensor.shape), plan.device)
     attached = (
         any(replies.has(plan.ports[at]) for at in plan.trainable)
         if run.eager
         else plan.options.source != AUTOGRAD
         or any(block.results.attached for block in replies.blocks)
     )
-    counted = plan.count - len(run.skipped)
 
     def build(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
-        return tensors[0] / counted if reduction == "mean" else tensors[0]
+        return tensors[0] / divisor if divisor > 1 else tensors[0]
 
-    return Outputs([port], [staging.deliver_copy(array, plan.device)], [attached], build)
+    return Outputs([port], [tensor], [attached], build)
 
 
 def _task(run: Run, replies: Replies) -> list[Any]:

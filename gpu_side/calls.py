@@ -12,11 +12,12 @@ import torch
 from . import transforms
 from .assemble import of_no_samples
 from .compiler import opaque, refuse_tracing
+from .history import History
 from .inject import anchor
 from .options import Options, check_function, choose
 from .pending import Pending
-from .plan import History, Plan
 from .profiling import named
+from .repeats import plan_for
 from .run import Run, draw_seed
 
 if TYPE_CHECKING:
@@ -43,7 +44,8 @@ class PerSample:
     @opaque
     def submit(self, /, *batch: Any, **shared: Any) -> Pending:
         """Starts the call. The inputs' values and the grad mode are fixed now."""
-        return _submit(self, batch, shared, False)
+        pending: Pending = _call(self, batch, shared, False)
+        return pending
 
     def __getstate__(self) -> dict[str, Any]:
         """The options are saved as the builder's arguments, which are public and so stay."""
@@ -67,7 +69,7 @@ class Task(PerSample):
 
     @opaque
     def __call__(self, /, *batch: Any, **shared: Any) -> list[Any]:
-        results: list[Any] = _call(self, batch, shared)
+        results: list[Any] = _call(self, batch, shared, True)
         return results
 
 
@@ -78,7 +80,7 @@ class _Differentiable(PerSample, torch.nn.Module):
 
     @opaque
     def forward(self, /, *batch: Any, **shared: Any) -> Any:
-        return _call(self, batch, shared)
+        return _call(self, batch, shared, True)
 
     def extra_repr(self) -> str:
         if isinstance(self.fn, torch.nn.Module):
@@ -94,37 +96,32 @@ class Layer(_Differentiable):
     pass
 
 
-def _submit(
-    target: PerSample, batch: Sequence[Any], shared: dict[str, Any], at_once: bool
-) -> Pending:
-    """`at_once`: the caller will do nothing but wait."""
+def _call(target: PerSample, batch: Sequence[Any], shared: dict[str, Any], wait: bool) -> Any:
+    """The result if `wait`, and otherwise a `Pending`."""
     refuse_tracing()
-    fleet, began = target.fleet, time.perf_counter()
+    fleet, began, run = target.fleet, time.perf_counter(), None
     engine = fleet._running()
-    with named("lossfleet.submit"):
-        functions = target.fn, target.vjp
-        plan = Plan(engine.store, target.options, target.history, functions, batch, shared)
-        seed = draw_seed()
-        engine.records.count(calls=1, samples=plan.count)
-        if not plan.count:
-            return Pending(None, of_no_samples(plan))
-        if transforms.active():
-            return transforms.submit(fleet, plan, seed)
-        values = plan.values()
-        inputs = [values[at] for at in plan.trainable]
-        if not at_once:
-            # One each: a tensor that no sample uses must stay out of the result's graph.
-            inputs = [anchor(tensor) for tensor in inputs]
-        run = Run(fleet, plan, values, seed, prepare_gradients=True)
-        pending = Pending((run, run.start(wait_for_device=at_once), inputs))
-    engine.records.note_trainer(f"submit {plan.name}", began, time.perf_counter())
-    return pending
-
-
-def _call(target: PerSample, batch: Sequence[Any], shared: dict[str, Any]) -> Any:
-    pending = _submit(target, batch, shared, True)
     try:
-        return pending.result()
+        with named("lossfleet.submit"):
+            functions = target.fn, target.vjp
+            plan = plan_for(engine.store, target.options, target.history, functions, batch, shared)
+            seed = draw_seed()
+            engine.records.count(calls=1, samples=plan.count)
+            if not plan.count:
+                pending = Pending(None, of_no_samples(plan))
+            elif transforms.active():
+                pending = transforms.submit(fleet, plan, seed)
+            else:
+                values = plan.values()
+                inputs = [values[at] for at in plan.trainable]
+                if not wait:
+                    # One each: a tensor that no sample uses must stay out of the result's graph.
+                    inputs = [anchor(tensor) for tensor in inputs]
+                run = Run(fleet, plan, values, seed, prepare_gradients=True)
+                pending = Pending((run, run.start(wait_for_device=wait), inputs))
+        engine.records.note_trainer(f"submit {plan.name}", began, time.perf_counter())
+        return pending.result() if wait else pending
     except BaseException:
-        pending.cancel()
+        if run:
+            run.cancel()
         raise

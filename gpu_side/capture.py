@@ -8,6 +8,7 @@ import pickle
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
@@ -16,8 +17,8 @@ from ..protocol.trees import OBJECT, Tree
 from ..protocol.work import HANDLE
 from .handles import Handle
 from .ownership import reads
-from .parts import Store
-from .pickling import GENERATORS, CodePickler
+from .parts import Part, Store
+from .pickling import GENERATORS, CodePickler, Reach
 from .ports import is_dense, leaf_of
 
 _ADVICE = (
@@ -51,6 +52,7 @@ class Capture:
         self.classes: list[type] = []
         self.named_tuples: dict[tuple[str, ...], type] = {}
         self.generator: str | None = None
+        self.reach = Reach()
         self.blame = "fn"  # the argument that objects are found in, for errors
         self._leaves: dict[int, Tree] = {}
         self._objects: list[Any] = []
@@ -62,6 +64,10 @@ class Capture:
             return trees.lift(value, self.leaf, self.kind)
         except Exception as error:
             raise refusal(name, error) from error
+
+    def function(self, function: Any, name: str) -> Tree:
+        self.blame = name
+        return function if function is None or isinstance(function, str) else self.leaf(function)
 
     def leaf(self, value: Any) -> Tree:
         leaf = self._leaves.get(id(value))
@@ -87,7 +93,7 @@ class Capture:
                 return None
         return self.leaf(cls)
 
-    def program(self) -> bytes | None:
+    def program(self) -> Part | None:
         """Call this last: it finds more tensors."""
         if not self._objects:
             return None
@@ -103,11 +109,11 @@ class Capture:
             except Exception as error:
                 raise refusal(self._culprit(pickler), error) from error
         pickler.dump(self.modules)
-        self.classes = pickler.classes
+        self.reach, self.classes = pickler.reach(), pickler.classes
         for cls in pickler.classes:
             if issubclass(cls, tuple) and hasattr(cls, "_fields"):
                 self.named_tuples[cls.__name__, *cls._fields] = cls
-        return pickler.file.getvalue()
+        return self.store.array(np.frombuffer(pickler.file.getvalue(), np.uint8))
 
     def _handle(self, handle: Handle) -> Tree:
         if handle.store is not self.store:

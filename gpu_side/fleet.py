@@ -1,6 +1,5 @@
 """The fleet: where a user starts."""
 
-import collections
 import contextlib
 import os
 import weakref
@@ -16,11 +15,12 @@ from ..protocol.memory import Arena
 from ..protocol.work import LAYER, LOSS, TASK, VJP
 from .calls import Layer, Loss, Task
 from .compiler import opaque
+from .constants import make_handle
 from .engine import Engine
 from .handles import Handle
+from .history import History, keep_latest
 from .local import LocalTransport
 from .options import SPSA, FiniteDifferences, check_count, check_function, choose
-from .plan import History, make_handle
 from .records import Slice, write_trace
 
 if TYPE_CHECKING:
@@ -67,7 +67,7 @@ class Fleet:
 
     def _adopt(self, engine: "Engine | InlineEngine", retries: int) -> Self:
         self._engine, self._retries, self._pid = engine, retries, os.getpid()
-        self._maps: collections.OrderedDict[Any, History] = collections.OrderedDict()
+        self._maps: dict[Any, History] = {}
         self._at_close: list[Callable[[], object]] = []
         self._closer = weakref.finalize(self, _close, self._pid, engine, self._at_close)
         return self
@@ -174,9 +174,8 @@ class Fleet:
         inner = getattr(fn, "func", fn)
         code = getattr(inner, "__code__", None) or getattr(inner, "__qualname__", type(inner))
         key = fn if isinstance(fn, str) else code
-        task.history = self._maps[key] = self._maps.pop(key, task.history)
-        if len(self._maps) > _REMEMBERED_MAPS:
-            self._maps.popitem(last=False)
+        task.history = self._maps.get(key, task.history)
+        keep_latest(self._maps, key, task.history, _REMEMBERED_MAPS)
         return task(*batch, **shared)
 
     def share(self, obj: Any) -> Handle:

@@ -9,12 +9,13 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 
 from ..protocol.work import cotangent_key
 from . import staging
 from .batched import Tensors, is_batched, row_by_row
-from .ports import ROWS, Port
+from .ports import CPU, ROWS, Port
 from .profiling import named
 from .replies import Replies
 from .run import Run
@@ -81,14 +82,15 @@ def _backward(
     if not weights:
         return [None] * len(stage.inputs)
     stored = run.first if run.eager and order == 1 else None
-    cotangents = stage.cotangents
-    if create or not stored:
-        cotangents = [*cotangents, run.snapshot(order, ports, weights)]
     if stored:
-        gradients = _weighed(stored, stage.inputs, weights[0].detach(), list(run.skipped))
-    else:
+        gradients = _weighed(run, stored, stage.inputs, weights[0], not keep)
+        if not create:
+            return gradients
+        weights = [weights[0] / run.divisor]
+    cotangents = [*stage.cotangents, run.snapshot(order, ports, weights)]
+    if not stored:
         replies = run.derive(cotangents, keep or create)
-        gradients = [replies.tensor(port) for port in stage.inputs]
+        gradients = [replies.tensor(port, last=True) for port in stage.inputs]
     present = [at for at, gradient in enumerate(gradients) if gradient is not None]
     if create and present:
         keyed = [port._replace(key=cotangent_key(order, port.key)) for port in ports]
@@ -103,15 +105,18 @@ def _backward(
 
 
 def _weighed(
-    stored: Replies, ports: list[Port], weights: torch.Tensor, skipped: list[int]
+    run: Run, stored: Replies, ports: list[Port], weights: torch.Tensor, last: bool
 ) -> list[torch.Tensor | None]:
     """A loss's gradients came with its values, for a cotangent of 1. No trip is needed."""
-    if skipped and weights.ndim:
+    if run.skipped and weights.ndim:
         # A skipped sample's NaN may have come back as its weight.
-        weights = weights.index_fill(0, torch.tensor(skipped, device=weights.device), 0)
-    if weights.device.type == "cpu" and not staging.cuda.serves(weights.device):
-        array = weights.numpy(force=True)
-        return [stored.tensor(port, array) for port in ports]
+        weights = weights.index_fill(0, torch.tensor([*run.skipped], device=weights.device), 0)
+    if weights.is_cpu and not staging.cuda.serves(CPU):
+        array = (
+            weights.numpy(force=True) if weights.ndim else np.array(weights.item() / run.divisor)
+        )
+        return [stored.tensor(port, array, last) for port in ports]
+    weights = weights.detach() / run.divisor
 
     def on_device(port: Port) -> torch.Tensor | None:
         """Reading the weights here would make the host wait for the GPU."""

@@ -14,8 +14,8 @@ import random
 import sys
 import types
 from collections import OrderedDict
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import cloudpickle
 import numpy as np
@@ -44,6 +44,15 @@ class Later:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return self.reduced
+
+
+class Reach(NamedTuple):
+    """What pickled code reads: its functions, and `names` in each of `modules`."""
+
+    functions: Sequence[types.FunctionType] = ()
+    modules: Sequence[types.ModuleType] = ()
+    names: Sequence[str] = ()
+    foreseen: bool = True  # False: it imports or looks up names as it runs
 
 
 def is_global_generator(value: Any) -> bool:
@@ -101,7 +110,7 @@ class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(value, type):
             return self._class(value)
         if kind is types.CellType:
-            state = None if _contents(value) is _EMPTY else (value.cell_contents,)
+            state = None if cell_contents(value) is _EMPTY else (value.cell_contents,)
             return mirror.cell, (), state, None, None, mirror.fill_cell
         if isinstance(value, types.ModuleType):
             return self._module(value)
@@ -128,6 +137,10 @@ class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
             self.dump(Later(mirror.mark_imported, sorted(self._imported)))
         return True
 
+    def reach(self) -> Reach:
+        foreseen = not (self._imported or self._searched)
+        return Reach(self.functions, list(self._held), tuple(self._names), foreseen)
+
     def _function(self, function: types.FunctionType) -> tuple[Any, ...]:
         found, namespace = reads(function.__code__), function.__globals__
         name = namespace.get("__name__")
@@ -141,7 +154,7 @@ class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
             self._names |= found.names
             self._follow_imports(found, namespace)
             if "getattr" in found.variables or "vars" in found.variables:
-                self._search([*values.values(), *map(_contents, function.__closure__ or ())])
+                self._search([*values.values(), *map(cell_contents, function.__closure__ or ())])
         attributes = {
             "__name__": function.__name__,
             "__qualname__": function.__qualname__,
@@ -246,7 +259,7 @@ class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
         return bool(wanted)
 
 
-def _contents(cell: types.CellType) -> Any:
+def cell_contents(cell: types.CellType) -> Any:
     try:
         return cell.cell_contents
     except ValueError:

@@ -1,60 +1,28 @@
 """Takes a call apart, before anything is sent, into its structure and its tensors."""
 
-import functools
 import os
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
 from torch.autograd import forward_ad
 
-from ..protocol import modes, trees, work
+from ..protocol import modes, trees
 from ..protocol.tensors import dtype_name
 from ..protocol.trees import Tree
-from ..protocol.work import AUTOGRAD, FINITE, HANDLE, PART, TASK, Call, Constant
-from . import notices
+from ..protocol.work import AUTOGRAD, FINITE, HANDLE, PART, TASK, Call
 from .capture import Capture
-from .handles import Handle
+from .history import History, keep_latest
 from .options import Options
 from .parts import Part, Store
 from .ports import CPU, HALVES, ROWS, SHARED, Port, port_of, requires_grad, widened
-from .sizing import Cost
 from .split import Batch
-from .staging import Snapshot
 
 MAX_EVALUATIONS = 1_000_000
 
 _NO_KEYS: list[str] = []
-
-
-@dataclass
-class History:
-    """What one loss, layer or task remembers between calls. A copy starts afresh."""
-
-    costs: dict[tuple[int, bool], Cost] = field(default_factory=dict)
-    reply_bytes: dict[tuple[int, bool], list[int]] = field(default_factory=dict)
-    # The last calls' parts stay on the workers, so only what changed travels again.
-    programs: dict[int, Part] = field(default_factory=dict)
-    shared: list[Part] = field(default_factory=list)
-    warned: set[str] = field(default_factory=set)
-
-    def warn_once(self, topic: str, message: str) -> None:
-        if topic not in self.warned:
-            self.warned.add(topic)
-            notices.warn(message)
-
-    def keep_program(self, part: Part) -> None:
-        self.programs.pop(part.id, None)
-        self.programs[part.id] = part
-        # Two, because training and evaluation alternate.
-        for stale in list(self.programs)[:-2]:
-            self.programs.pop(stale, None)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return History, ()
 
 
 class Plan:
@@ -66,32 +34,33 @@ class Plan:
         functions: tuple[Any, Any],
         arguments: Sequence[Any],
         keywords: dict[str, Any],
+        bound: dict[str, Any],
     ) -> None:
-        """`functions` is fn and the vjp, if there is one."""
+        """`functions` is fn and the vjp, if there is one. `bound` has a partial's keywords."""
         self.options, self.history = options, history
         fn, vjp = functions
-        bound: dict[str, Any] = {}
-        if type(fn) is functools.partial and not fn.args and vjp is None:
-            # As keywords they follow `numpy=True`, and a new value does not reload the code.
-            bound, fn = fn.keywords, fn.func
         self.name = fn if isinstance(fn, str) else getattr(fn, "__name__", type(fn).__name__)
         capture = Capture(store, plain=isinstance(fn, str))
         self.parts: list[Part] = []
-        described = [_function(capture, fn, "fn"), _function(capture, vjp, "grad")]
+        described = [capture.function(fn, "fn"), capture.function(vjp, "grad")]
         shared = {
             name: self._as_part(capture.tree(value, f"keyword {name!r}"), store)
             for name, value in (bound | keywords).items()
         }
         batch = Batch(arguments, options.batch_dims, capture)
-        program = _program(capture)
+        program = capture.program()
         self.count, self.shape = batch.count, batch.shape
         self.named_tuples, self.modules = capture.named_tuples, capture.modules
+        self.reach = capture.reach
+        # Set on a plan that is used again: its first trip is the same every time.
+        self.template: Plan | None = None
+        self.description: Part | None = None
         self._list_ports(batch, capture)
         self._find_trainable(batch)
         self._warn(keywords, capture)
         self.kept_parts = list(self.parts)
         if program:
-            history.keep_program(program)
+            keep_latest(history.programs, program.id, program)
             self.parts.append(program)
         self.parts += [part for handle in capture.handles.values() for part in handle.parts]
         trainable = [self.ports[at] for at in self.trainable]
@@ -104,7 +73,6 @@ class Plan:
             shared={},
             handles=list(capture.handles),
             trainable=[port.key for port in trainable if port.owner < 0],
-            seed=0,
             numpy=options.numpy,
             timeout=options.timeout,
             skip=options.skip,
@@ -125,6 +93,12 @@ class Plan:
                 if self.ports[at].owner == SHARED and not self.originals[at].is_leaf
             ],
         )
+
+    def again(self, originals: list[Any]) -> "Plan":
+        """The same plan for other tensors of the same form."""
+        plan = Plan.__new__(Plan)
+        vars(plan).update(vars(self), originals=originals, template=self)
+        return plan
 
     def _as_part(self, tree: Tree, store: Store) -> Tree:
         """A container may be large, so it travels only when it changes."""
@@ -238,38 +212,6 @@ NO_FORWARD_MODE = (
     "a fleet has no forward-mode derivatives. Use reverse mode: grad, vjp or jacrev, and "
     "jacrev(jacrev(f)) for a Hessian."
 )
-
-
-def make_handle(store: Store, value: Any, factory: bool) -> Handle:
-    capture = Capture(store, plain=True)
-    what = "the factory" if factory else "the shared value"
-    tree = _function(capture, value, what) if factory else capture.tree(value, what)
-    program = _program(capture)
-    if any(map(requires_grad, capture.tensors.values())):
-        raise ValueError(
-            f"{what} holds a tensor that requires grad, but a handle is a constant: it would get "
-            "no gradient and never be updated. Pass it as a plain keyword, or detach it."
-        )
-    ports = [port_of(key, SHARED, tensor) for key, tensor in capture.tensors.items()]
-    snapshot = Snapshot(ports, list(map(widened, capture.tensors.values())), 0, store)
-    snapshot.finish()
-    shared = {key: part.id for key, part in snapshot.shared.items()}
-    constant = Constant(
-        tree, program.id if program else None, shared, list(capture.handles), factory
-    )
-    inner = [part for handle in capture.handles.values() for part in handle.parts]
-    needs = [*snapshot.shared.values(), *inner, *filter(None, [program])]
-    return Handle(store, [Part(store, work.as_list(constant)), *needs], capture.classes)
-
-
-def _function(capture: Capture, function: Any, name: str) -> Tree:
-    capture.blame = name
-    return function if function is None or isinstance(function, str) else capture.leaf(function)
-
-
-def _program(capture: Capture) -> Part | None:
-    pickled = capture.program()
-    return None if pickled is None else capture.store.array(np.frombuffer(pickled, np.uint8))
 
 
 def _floating(value: Any) -> torch.dtype | None:

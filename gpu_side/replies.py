@@ -1,7 +1,6 @@
 """Gathers the replies of one trip, and reads tensors out of them. Nothing in a reply is trusted."""
 
 import bisect
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,7 +10,8 @@ from ..protocol.codec import Array
 from ..protocol.errors import ProtocolError
 from ..protocol.work import Results
 from . import staging
-from .ports import ROWS, SHARED, Port
+from .copying import copy, of_rows
+from .ports import CPU, ROWS, SHARED, Port
 
 
 class Block(NamedTuple):
@@ -34,6 +34,8 @@ class Replies:
 
     def __init__(self, in_order: bool) -> None:
         self.blocks: list[Block] = []
+        # Shared memory in which the chunks' rows were asked to land side by side.
+        self.whole: Array | None = None
         self._in_order = in_order
         self._waiting: dict[int, tuple[int, dict[str, Any]]] = {}
         self._summed_to = 0
@@ -58,11 +60,13 @@ class Replies:
             self._summed_to, sums = self._waiting.pop(self._summed_to)
             self._add_sums(sums)
 
-    def outputs(self) -> Iterator[Any]:
+    def outputs(self) -> list[Any]:
+        found = []
         for start, stop, results, *_ in self.blocks:
             if len(results.outputs) != stop - start:
                 raise ProtocolError("a worker's reply does not have one output for each sample")
-            yield from results.outputs
+            found += results.outputs
+        return found
 
     def array(self, key: str, index: int) -> Array | None:
         """One sample's, wherever the worker put it."""
@@ -80,8 +84,13 @@ class Replies:
             return port.key in self._sums or port.key in self._sparse
         return self.array(port.key, port.owner) is not None
 
-    def tensor(self, port: Port, weights: Array | None = None) -> torch.Tensor | None:
-        """A new tensor, times one weight for all samples or one for each. None if none came."""
+    def tensor(
+        self, port: Port, weights: Array | None = None, last: bool = False
+    ) -> torch.Tensor | None:
+        """A tensor of its own, times one weight for all samples or one for each. None if none came.
+
+        `last`: it will not be read again, so the reply's memory may be given away.
+        """
         key, shape = port.key, port.shape
         if not self.has(port):
             return None
@@ -107,18 +116,20 @@ class Replies:
             if weights is not None and weights.ndim:
                 weights = weights[port.owner, ...]
         dtype = next(array.dtype for _, array in pieces if array is not None)
+        factors = None if weights is None else weights.astype(dtype, copy=False)
+        if last and self.whole is not None and port.device == CPU and _tile(self.whole, pieces):
+            if factors is not None and not (factors == 1).all():
+                copy(self.whole, self.whole, factors)
+            return torch.from_numpy(self.whole)
 
         def fill(into: Array) -> None:
             for where, array in pieces:
-                if array is None or weights is None:
-                    into[where] = 0 if array is None else array
+                if array is None:
+                    into[where] = 0
                 else:
-                    factor = weights[where] if weights.ndim else weights
-                    np.multiply(array, factor.astype(dtype, copy=False), out=into[where])
+                    copy(into[where], array, of_rows(factors, where))
 
-        # An overflow is for GradScaler to find.
-        with np.errstate(all="ignore"):
-            return staging.deliver(shape, dtype, port.device, fill)
+        return staging.deliver(shape, dtype, port.device, fill)
 
     def join_pieces(self, pieces: int, failed: set[int]) -> None:
         """Turns units into samples, whose gradients are the sums of their pieces'."""
@@ -167,6 +178,13 @@ class Replies:
         if port.key in self._sums:
             total = torch.from_numpy(checked(self._sums[port.key], port.shape, port.key)) + total
         return total.to(port.device)
+
+
+def _tile(whole: Array, pieces: list[tuple[Any, Array | None]]) -> bool:
+    return all(
+        array is not None and array.__array_interface__ == whole[where].__array_interface__
+        for where, array in pieces
+    )
 
 
 def _start(block: Block) -> int:

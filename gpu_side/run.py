@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import time
+import weakref
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -14,7 +15,7 @@ from ..protocol.errors import FleetError, SampleError
 from ..protocol.work import AUTOGRAD, FINITE, LOSS, SPSA, VALUE, VJP, Call, as_list, cotangent_key
 from . import notices, progress
 from .plan import Plan
-from .ports import SHARED, Port, port_of, widened
+from .ports import CPU, SHARED, Port, port_of, widened
 from .replies import Replies
 from .scheduler import Job, Span
 from .sizing import Cost, fixed_block
@@ -24,11 +25,13 @@ from .trip import Trip
 if TYPE_CHECKING:
     from .fleet import Fleet
 
+_IN_PLACE_BYTES = 1 << 20
+
 
 def draw_seed() -> int:
     """From torch's global generator, so that `manual_seed` and checkpointing govern it."""
     with torch._C._DisableFuncTorch():
-        return int(torch.empty((), dtype=torch.int64, device="cpu").random_().item())
+        return int(torch.randint(1 << 62, (), device=CPU).item())
 
 
 class Run:
@@ -45,6 +48,7 @@ class Run:
         self.skipped: dict[int, SampleError] = {}
         self.first: Replies | None = None
         self.dtype = plan.number_dtype  # of a loss
+        self.divisor = 1  # of a mean that autograd does not see being taken
         self._inputs = Snapshot(plan.ports, values, plan.count, self.engine.store)
         self._homes: list[Span] | None = None
         options, call = plan.options, plan.call
@@ -56,20 +60,28 @@ class Run:
         )
         # A copy, because under torch.func one plan makes several runs.
         call = self._call = Call(*as_list(call))
-        call.seed, call.eager = seed, self.eager
+        self._seed, call.eager = seed, self.eager
         call.keep = wanted and not self.eager and options.source in (AUTOGRAD, VJP)
         if self.engine.inline:
             call.timeout = None
         self._fixed = shares and bool(call.modes[modes.DETERMINISTIC])
         self._origin: list[Any] = []
+        self._latest: weakref.ref[Trip] | None = None
 
     def start(self, wait_for_device: bool = True) -> Trip:
         return self._start(self._call, [], wait_for_device)
+
+    def cancel(self) -> None:
+        """Stops the latest trip, wherever an interrupt has caught it."""
+        if trip := self._latest and self._latest():
+            self.engine.cancel(trip)
 
     def finish(self, trip: Trip) -> Replies:
         """Waits for the first trip, if it must."""
         replies = self.first = self._replies(trip)
         self.plan.history.shared = [*self._inputs.shared.values(), *self.plan.kept_parts]
+        if self.plan.template and not trip.call.keep and self._call is trip.call:
+            self.plan.template.description = trip.description
         if trip.call.keep:
             self._origin = [trip.description]
             self._homes = [
@@ -101,15 +113,12 @@ class Run:
             keep=keep,
             origin=self._origin[0].id if self._origin else 0,
         )
-        trip = None
         try:
-            trip = self._start(call, cotangents, True)
-            replies = self._replies(trip)
+            replies = self._replies(self._start(call, cotangents, True))
         except BaseException:
             # Some workers may have used up their graphs.
             self._homes = None
-            if trip:
-                self.engine.cancel(trip)
+            self.cancel()
             raise
         if order == 1 and not keep:
             self._homes = None
@@ -133,16 +142,24 @@ class Run:
         }
         snapshots = [self._inputs, *cotangents]
         parts = [*plan.parts, *self._origin]
-        trip = Trip(call, job, snapshots, plan.items, parts, plan.name)
+        trip = Trip(call, self._seed, job, snapshots, plan.items, parts, plan.name)
+        if not call.order:
+            trip.known_description = plan.description
         trip.reply_bytes = history.reply_bytes.setdefault(stage, [0, 0])
         if differentiates:
             trip.reply_bytes[:] = map(max, plan.gradient_bytes, (0, trip.reply_bytes[1]))
-        try:
-            self.engine.start(trip, wait_for_device)
-        except BaseException:
-            self.engine.cancel(trip)
-            raise
+            self._offer_one_block(trip)
+        self._latest = weakref.ref(trip)
+        self.engine.start(trip, wait_for_device)
         return trip
+
+    def _offer_one_block(self, trip: Trip) -> None:
+        """If a large batch's gradient is all that comes back, the workers can write it in place."""
+        plan, arena = self.plan, self.engine.store.arena
+        if arena and len(plan.trainable) == trip.call.pieces == 1 and trip.call.order < 2:
+            like = self._inputs.rows.get(plan.ports[plan.trainable[0]].key)
+            if like is not None and like.nbytes >= _IN_PLACE_BYTES:
+                trip.replies.whole = np.ndarray(like.shape, like.dtype, arena.allocate(like.nbytes))
 
     def _pieces(self) -> int:
         if self._call.source == SPSA:
@@ -194,7 +211,7 @@ class Run:
         """A gradient of some other output than the one that was used must never pass."""
         if self.first is None:
             return
-        values = list(self.first.outputs()) if self.plan.options.kind == LOSS else None
+        values = self.first.outputs() if self.plan.options.kind == LOSS else None
         for start, _, results, *_ in replies.blocks:
             for position, arrays in results.redone.items():
                 index = start + position

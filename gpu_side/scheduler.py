@@ -13,7 +13,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple, TypeAlias
 
-from ..protocol.messages import CRASH, GONE, TIMEOUT
+from ..protocol.messages import CRASH, GONE, SEVERAL_SAMPLES, TIMEOUT
 from ..protocol.work import UNLOADABLE
 from .sizing import Cost, round_size
 
@@ -60,6 +60,7 @@ class Job:
     crashes: Counter[int] = field(default_factory=Counter, init=False)
     skipped: dict[int, Failure] = field(default_factory=dict, init=False)
     failure: Failure | None = field(default=None, init=False)
+    one_by_one: bool = field(default=False, init=False)  # no samples share a backward pass
     give_up_at: float = field(default=0.0, init=False)
     round_left: int = field(default=0, init=False)
     round_size: float = field(default=1.0, init=False)
@@ -196,6 +197,8 @@ class Scheduler:
         sent = self._land(host, chunk)
         if sent:
             job, span = sent.job, sent.span
+            if unit == SEVERAL_SAMPLES:
+                job.one_by_one, fault = True, GONE
             blamed = fault != GONE and span.start <= unit < span.stop
             if blamed:
                 job.crashes[unit] += 1
@@ -236,8 +239,10 @@ class Scheduler:
 
     def _learn(self, sent: Send, count: int, seconds: float, squares: float) -> None:
         cost, host = sent.job.cost, self._hosts[sent.host]
-        if host.remote and count > 0 and seconds > 0 and not (cost.provisional or sent.first_run):
-            host.speed *= (min(8.0, max(0.125, cost.mean * count / seconds)) / host.speed) ** 0.2
+        if host.remote and count > 0 and seconds > 0 and not cost.provisional:
+            speed = min(16.0, max(1 / 16, cost.mean * count / seconds))
+            # A slow node reports seldom, so a long chunk counts for more.
+            host.speed *= (speed / host.speed) ** min(0.5, 0.2 + seconds)
         cost.observe(count, seconds, squares, sent.first_run)
 
     def _fail(self, job: Job, failure: Failure, now: float) -> None:

@@ -10,6 +10,9 @@ _LONGEST_CHUNK = 0.5
 # Even samples that cost the same end at different times, since cores differ from moment to moment.
 _DRIFT = 0.05
 _MEMORY = 48
+# Samples that cost more than this together gain nothing from sharing a backward pass.
+_GROUP_SECONDS = 0.004
+_LARGEST_GROUP = 64
 
 
 @dataclass
@@ -54,6 +57,11 @@ def round_size(cost: Cost, remaining: int, workers: int) -> int:
     reserve = share * min(0.6, 2 * (_DRIFT + cost.spread / math.sqrt(share)))
     size = share if reserve * cost.mean < _WORTH_A_ROUND else math.ceil(share - reserve)
     return max(1, min(size, int(_LONGEST_CHUNK / cost.mean)))
+
+
+def group_size(cost: Cost) -> int:
+    """How many samples may share a backward pass."""
+    return max(1, min(_LARGEST_GROUP, int(_GROUP_SECONDS / cost.mean))) if cost.weight else 1
 
 
 def fixed_block(count: int) -> int:

@@ -9,8 +9,9 @@ import torch
 from ..protocol.codec import INLINE_BYTES, Array
 from ..protocol.memory import aligned
 from ..protocol.tensors import to_array
+from .copying import copy
 from .parts import Part, Store
-from .ports import ROWS, SHARED, Port
+from .ports import CPU, ROWS, SHARED, Port
 
 
 class Cuda:
@@ -87,15 +88,14 @@ class Snapshot:
             if port.owner == SHARED:
                 self.shared[port.key] = self._store.array(array)
                 continue
-            copy: Array = np.ndarray(array.shape, array.dtype, block, offset)
+            kept: Array = np.ndarray(array.shape, array.dtype, block, offset)
             offset += aligned(array.nbytes)
-            # Not torch's copy: its threads would go on spinning on the workers' cores.
-            copy[...] = array
+            copy(kept, array)
             if port.owner == ROWS:
-                self.rows[port.key] = copy
+                self.rows[port.key] = kept
             else:
                 self.singles = self.singles or [{} for _ in range(self._count)]
-                self.singles[port.owner][port.key] = copy
+                self.singles[port.owner][port.key] = kept
 
 
 def deliver(
@@ -110,8 +110,13 @@ def deliver(
     array = np.empty(shape, dtype)
     fill(array)
     tensor = torch.from_numpy(array)
-    return tensor if device.type == "cpu" else tensor.to(device)
+    return tensor if device == CPU else tensor.to(device)
+
+
+def deliver_numbers(numbers: Any, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    tensor = torch.tensor(numbers, dtype=dtype, device=CPU)
+    return deliver_copy(tensor.numpy(), device) if cuda.serves(device) else tensor.to(device)
 
 
 def deliver_copy(array: Array, device: torch.device) -> torch.Tensor:
-    return deliver(array.shape, array.dtype, device, lambda into: np.copyto(into, array))
+    return deliver(array.shape, array.dtype, device, lambda into: copy(into, array))

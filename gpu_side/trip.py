@@ -14,12 +14,13 @@ import torch
 
 from ..protocol import codec, work
 from ..protocol.errors import SampleError, SampleTimeoutError, WorkerCrashError
-from ..protocol.memory import Space
+from ..protocol.memory import Arena, Space
 from ..protocol.messages import CRASH, GONE, TIMEOUT, Payload
 from ..protocol.work import AUTOGRAD, UNLOADABLE, Call, Samples
 from .parts import Part, Store
 from .replies import Replies
 from .scheduler import Failure, Job, Span
+from .sizing import group_size
 from .staging import Snapshot
 
 
@@ -29,13 +30,15 @@ class Trip:
     def __init__(
         self,
         call: Call,
+        seed: int,
         job: Job,
         snapshots: Sequence[Snapshot],
         items: list[list[Any]],
         parts: Sequence[Part],
         name: str,
     ) -> None:
-        self.call, self.job, self.name = call, job, name
+        self.call, self._seed, self.job, self.name = call, seed, job, name
+        self.known_description: Part | None = None
         self.units = job.spans[-1].stop
         self.replies = Replies(job.fixed)
         self.skipped: dict[int, SampleError] = {}
@@ -63,7 +66,7 @@ class Trip:
         self.call.cotangents = {
             key: part.id for snapshot in cotangents for key, part in snapshot.shared.items()
         }
-        self.description = Part(store, work.as_list(self.call))
+        self.description = self.known_description or Part(store, work.as_list(self.call))
         self.by_id = {part.id: part for part in [self.description, *self.parts]}
         self.payloads = {part.id: part.payload for part in self.by_id.values()}
         self.needs = list(self.payloads)
@@ -84,15 +87,22 @@ class Trip:
         ]
         items = None if bare else self._items[first:last]
         space, place = None, None
-        size = self.reply_bytes[0] + (span.stop - span.start) * self.reply_bytes[1]
-        if store.arena and size > codec.INLINE_BYTES:
-            # Pages that the reply does not reach cost nothing.
-            space = Space(store.arena.allocate(size + size // 2))
+        if store.arena and (space := self._space(span, store.arena)):
             place = [store.arena.locate(space.block) or 0, len(space.block)]
-        samples = Samples(span.start, span.stop, omit, rows, singles, items, place)
-        body = codec.encode(work.as_list(samples), store.arena)
+        group = 1 if self.job.one_by_one else group_size(self.job.cost)
+        samples = Samples(
+            span.start, span.stop, omit, self._seed, group, rows, singles, items, place
+        )
         in_memory = sum(each.bytes for each in snapshots if each.in_arena) * (last - first)
+        body = codec.encode(work.as_list(samples), store.arena if in_memory else None)
         return body, space, codec.size_of(body) + in_memory * call.pieces // self.units
+
+    def _space(self, span: Span, arena: Arena) -> Space | None:
+        if (whole := self.replies.whole) is not None:
+            return Space(whole[span.start : span.stop].reshape(-1).view("u1"))
+        size = self.reply_bytes[0] + (span.stop - span.start) * self.reply_bytes[1]
+        # Pages that the reply does not reach cost nothing.
+        return Space(arena.allocate(size + size // 2)) if size > codec.INLINE_BYTES else None
 
     def received(self, size: int, units: int) -> None:
         self.finished_units += units

@@ -35,10 +35,13 @@ class Board:
     def finish(self) -> None:
         self._cells[_FINISHED], self._cells[_CHUNK] = self._cells[_CHUNK], 0
 
-    def begin(self, sample: int, timeout: float | None) -> None:
-        self._cells[_SAMPLE] = sample
+    def begin(self, sample: int, timeout: float | None) -> bool:
+        """False if the chunk has been cancelled."""
+        cells = self._cells
+        cells[_SAMPLE] = sample
         if timeout is not None:
-            self._cells[_DEADLINE] = time.monotonic_ns() + int(min(timeout, 1e9) * 1e9)
+            cells[_DEADLINE] = time.monotonic_ns() + int(min(timeout, 1e9) * 1e9)
+        return not cells[_CANCELLED] == cells[_CHUNK] != 0
 
     def end(self) -> None:
         self._cells[_DEADLINE] = 0

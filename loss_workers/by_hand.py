@@ -9,7 +9,7 @@ from ..protocol import seeding, trees
 from ..protocol.codec import Array
 from ..protocol.tensors import to_array
 from ..protocol.trees import DICT, LIST, NAMED, TUPLE, Tree
-from ..protocol.work import ROW, VALUE
+from ..protocol.work import VALUE
 from .complaint import Complaint, describe
 from .gradients import Cotangents, Forward, Gradients
 from .sample import Sample
@@ -19,15 +19,7 @@ from .session import Loaded
 def as_returned(
     loaded: Loaded, sample: Sample, forward: Forward, cotangents: Cotangents
 ) -> Gradients:
-    call, given = loaded.call, forward.output.gradient
-    if type(given) is np.ndarray and not cotangents and len(call.trainable) == 1:
-        # The usual case needs no walk: one dense argument, and an array that fits it.
-        argnums, key = call.settings["argnums"], call.trainable[0]
-        like = sample.arrays[key]
-        dense = type(argnums) is int and call.arguments[argnums][0] == ROW
-        if dense and given.shape == like.shape and given.dtype == like.dtype:
-            return {key: given}
-    found = _Filing(sample, "fn").all(loaded, given)
+    found = _Filing(sample, "fn").all(loaded, forward.output.gradient)
     if cotangents:
         return {key: gradient * cotangents[0][VALUE] for key, gradient in found.items()}
     return found
@@ -43,7 +35,7 @@ def by_vjp(loaded: Loaded, sample: Sample, forward: Forward, cotangents: Cotange
         )
         return to_array(tensor) if call.numpy else tensor
 
-    seeding.seed(call.seed, sample.index, 1)
+    seeding.seed(sample.seed, sample.index, 1)
     grad_output = trees.fill(output.tree, cotangent)
     returned = loaded.vjp(grad_output, output.returned, *sample.build(), **loaded.keywords)
     return _Filing(sample, "the vjp").all(loaded, returned)

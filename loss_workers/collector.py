@@ -63,6 +63,15 @@ class Collector:
             else:
                 self._put(position, key, _array(gradient), key[0] == "r" or key in self._rows)
 
+    def rows(
+        self, key: str, shape: tuple[int, ...], dtype: np.dtype[Any]
+    ) -> tuple[Array, list[int]]:
+        """A row for each sample, and the positions filled. The first call sets the shape."""
+        if key not in self._filled:
+            self.results.rows[key] = self._empty((self._count, *shape), dtype)
+            self._filled[key] = []
+        return self.results.rows[key], self._filled[key]
+
     def finish(self) -> Results:
         results = self.results
         for key, filled in self._filled.items():
@@ -91,17 +100,13 @@ class Collector:
             self._sums[key] = torch.from_numpy(self._copy(to_array(gradient)))
 
     def _put(self, position: int, key: str, array: Array, as_row: bool) -> None:
-        results = self.results
         if as_row:
-            rows = results.rows.get(key)
-            if rows is None:
-                rows = results.rows[key] = self._empty((self._count, *array.shape), array.dtype)
-                self._filled[key] = []
+            rows, filled = self.rows(key, array.shape, array.dtype)
             if rows.shape[1:] == array.shape and rows.dtype == array.dtype:
                 rows[position] = array
-                self._filled[key].append(position)
+                filled.append(position)
                 return
-        results.singles.setdefault(position, {})[key] = self._copy(array)
+        self.results.singles.setdefault(position, {})[key] = self._copy(array)
 
     def _copy(self, array: Array) -> Array:
         copy = self._empty(array.shape, array.dtype)

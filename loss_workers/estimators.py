@@ -141,6 +141,6 @@ def estimate(
     elif len(gradient):
         draws = call.settings["draws"]
         for draw in range(piece, draws, call.pieces):
-            generator = np.random.default_rng([call.seed, sample.index, draw])
+            generator = np.random.default_rng([sample.seed, sample.index, draw])
             gradient += slope(slice(None), generator.choice([-1.0, 1.0], len(gradient))) / draws
     return point.shaped(gradient)

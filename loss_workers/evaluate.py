@@ -13,7 +13,7 @@ from ..protocol import codec, seeding, work
 from ..protocol.memory import Space
 from ..protocol.messages import TIMEOUT, Chunk, Payload
 from ..protocol.work import AUTOGRAD, RAISED, RETURNED, UNLOADABLE, VJP, Results, Samples
-from . import by_hand, estimators, gradients
+from . import by_hand, estimators, gradients, sweep
 from .board import Board, Dismissed
 from .collector import Collector
 from .complaint import Complaint, explain
@@ -101,11 +101,13 @@ class _Run:
         self._touched_buffers = False
 
     def all(self) -> tuple[Results, int]:
-        call, samples, board, watch = self._call, self._samples, self._board, self._loaded.watch
+        call, samples, board = self._call, self._samples, self._board
         results, omit, ran = self._collector.results, set(samples.omit), 0
         results.kept = call.keep
-        for unit in range(samples.start, samples.stop):
-            if board.cancelled():
+        if sweep.suits(self._loaded, samples):
+            ran = self._sweep()
+        for unit in range(samples.start + ran, samples.stop):
+            if board.cancelled() or (results.failures and not call.skip):
                 break
             if unit in omit:
                 continue
@@ -113,14 +115,7 @@ class _Run:
             try:
                 self._one(unit)
             except BaseException as error:
-                self._leave_if_forked(error)
-                _pass_on_interruption(self._loaded.session, error)
-                self._on_error(error)
-                how = TIMEOUT if isinstance(error, _Overran) else RAISED
-                results.failures.append([unit, how, explain(error)])
-                watch.restore(look_again=True)
-                if not call.skip:
-                    break
+                self._fail(unit, error)
             finally:
                 board.end()
             seconds = time.perf_counter() - began
@@ -128,6 +123,26 @@ class _Run:
             results.squares += seconds * seconds
             ran += 1
         return self._collector.finish(), ran
+
+    def _sweep(self) -> int:
+        way = sweep.Sweep(
+            self._loaded, self._samples, self._collector, self._board, self._leave_if_forked
+        )
+        try:
+            way.run()
+        except BaseException as error:
+            self._fail(self._samples.start + way.position, error)
+        finally:
+            self._board.end()
+        return way.position
+
+    def _fail(self, unit: int, error: BaseException) -> None:
+        self._leave_if_forked(error)
+        _pass_on_interruption(self._loaded.session, error)
+        self._on_error(error)
+        how = TIMEOUT if isinstance(error, _Overran) else RAISED
+        self._collector.results.failures.append([unit, how, explain(error)])
+        self._loaded.watch.restore(look_again=True)
 
     def _one(self, unit: int) -> None:
         """Adds nothing to the results unless the whole unit succeeds."""
@@ -176,9 +191,9 @@ class _Run:
     def _run(self, sample: Sample) -> Output:
         loaded, call = self._loaded, self._call
         arguments = sample.build()
-        seeding.seed(call.seed, sample.index, 0)
+        seeding.seed(sample.seed, sample.index, 0)
         returned = loaded.fn(*arguments, **loaded.keywords)
-        self._leave_if_forked(None)
+        self._leave_if_forked()
         self._touched_buffers = not loaded.watch.idle and loaded.watch.inspect()
         return take_apart(call, returned)
 
@@ -205,7 +220,7 @@ class _Run:
         if self._call.timeout is not None and self._board.overdue(time.monotonic_ns()):
             raise _Overran
 
-    def _leave_if_forked(self, error: BaseException | None) -> None:
+    def _leave_if_forked(self, error: BaseException | None = None) -> None:
         """A child that fn forked must not go on as a second worker."""
         if os.getpid() != self._pid:
             code = error.code if isinstance(error, SystemExit) else int(error is not None)

@@ -40,15 +40,15 @@ def by_autograd(
         value = outputs.get(VALUE)
         if value is None or not value.requires_grad:
             return {}
-        return _differentiate([value], [torch.ones_like(value)], inputs, False, False)
+        return differentiate([value], [torch.ones_like(value)], inputs, False, False)
     for order, given in enumerate(cotangents, 1):
         further = order < len(cotangents)
         weighed = [key for key in given if key in outputs and outputs[key].requires_grad]
         seeds = {
             key: torch.from_numpy(given[key]).clone().requires_grad_(further) for key in weighed
         }
-        seeding.seed(call.seed, sample.index, order)
-        outputs = _differentiate(
+        seeding.seed(sample.seed, sample.index, order)
+        outputs = differentiate(
             [outputs[key] for key in weighed],
             [seed.to(outputs[key].dtype) for key, seed in seeds.items()],
             inputs,
@@ -59,7 +59,7 @@ def by_autograd(
     return outputs
 
 
-def _differentiate(
+def differentiate(
     outputs: list[torch.Tensor],
     seeds: list[torch.Tensor],
     inputs: dict[str, torch.Tensor],

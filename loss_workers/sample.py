@@ -16,11 +16,11 @@ _NO_ITEMS: list[Any] = [[], None, []]
 
 
 class Sample:
-    __slots__ = ("_items", "_loaded", "_made", "_objects", "arrays", "index", "leaves")
+    __slots__ = ("_items", "_loaded", "_made", "_objects", "arrays", "index", "leaves", "seed")
 
     def __init__(self, loaded: Loaded, samples: Samples, index: int) -> None:
         position = index - samples.start // loaded.call.pieces
-        self.index, self._loaded = index, loaded
+        self.index, self.seed, self._loaded = index, samples.seed, loaded
         self.arrays: dict[str, Array] = {
             key: rows[position, ...] for key, rows in samples.rows.items()
         }

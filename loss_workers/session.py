@@ -126,6 +126,7 @@ class Session:
         self.parts: dict[int, Payload] = {}
         self.programs: dict[int | None, Program] = {}
         self.handles: dict[int, Handle] = {}
+        self.ungrouped: set[int | None] = set()  # programs whose backward is random
         self._calls: dict[int, tuple[Call, Values, dict[int, Any]]] = {}
 
     def read(self, part: int) -> Any:
@@ -169,6 +170,7 @@ class Session:
                 handle.close()
             self.parts.pop(part, None)
             self.programs.pop(part, None)
+            self.ungrouped.discard(part)
             self._calls.pop(part, None)
 
 

@@ -49,8 +49,7 @@ def encode(value: Any, memory: Memory | None = None) -> list[Frame]:
 
     def describe(array: Array) -> bytes:
         nonlocal header_room
-        if array.dtype.kind not in PLAIN_KINDS:
-            raise TypeError(f"an array of dtype {array.dtype} is not plain data")
+        name = _name(array.dtype)
         if not array.flags.c_contiguous:
             array = array.copy()
         size, elements = array.nbytes, b""
@@ -64,13 +63,12 @@ def encode(value: Any, memory: Memory | None = None) -> list[Frame]:
             place, position = _IN_FRAMES, len(frames)
             raw = array.reshape(-1).view(np.uint8)
             frames.extend(raw[at : at + FRAME_BYTES] for at in range(0, size, FRAME_BYTES))
-        name = array.dtype.str.encode()
         start = _DESCRIPTOR.pack(place, len(name), array.ndim, position)
         return b"".join((start, name, struct.pack(f"<{array.ndim}Q", *array.shape), elements))
 
     def extend(item: Any) -> Any:
         if isinstance(item, np.ndarray):
-            return msgpack.ExtType(_ARRAY, describe(item))
+            return msgpack.ExtType._make((_ARRAY, describe(item)))
         if isinstance(item, tuple):
             return list(item)
         if isinstance(item, np.generic):
@@ -132,6 +130,13 @@ def decode(frames: Sequence[Any], memory: Memory | None = None) -> Any:
 
 def size_of(frames: Sequence[Frame]) -> int:
     return sum(map(len, frames))
+
+
+@functools.lru_cache(256)
+def _name(dtype: np.dtype[Any]) -> bytes:
+    if dtype.kind not in PLAIN_KINDS:
+        raise TypeError(f"an array of dtype {dtype} is not plain data")
+    return dtype.str.encode()
 
 
 @functools.lru_cache(256)

@@ -26,6 +26,7 @@ TIMEOUT = "timeout"  # a sample outlasted its deadline
 GONE = "gone"  # its worker or node went away, and the chunk had no part in that
 
 NO_SAMPLE = -1
+SEVERAL_SAMPLES = -2  # a group's backward pass, in which none can be blamed
 
 
 @dataclass(frozen=True, slots=True)

@@ -46,7 +46,6 @@ class Call:
     shared: dict[str, int]  # the part of each shared tensor, by key
     handles: list[int]
     trainable: list[str]  # the keys of rows and shared tensors that want a gradient
-    seed: int
     numpy: bool
     timeout: float | None
     skip: bool
@@ -95,6 +94,8 @@ class Samples:
     start: int
     stop: int
     omit: list[int]
+    seed: int
+    group: int  # how many samples may share a backward pass
     rows: dict[str, Array]
     singles: list[dict[str, Array]] | None
     items: list[list[Any]] | None
