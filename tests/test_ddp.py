@@ -82,10 +82,20 @@ def one_rank(address, key_file, folder):
 def ranks(node, key_file, tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
     torchrun = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={RANKS}"]
-    loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    # torchrun's TCP stores listen on every interface, whatever their address, so it gets none.
+    loopback = [
+        "--rdzv-backend=c10d",
+        "--rdzv-conf=store_type=file",
+        f"--rdzv-endpoint={folder}/rendezvous",
+        "--local-addr=127.0.0.1",
+    ]
     subprocess.run(
         [*torchrun, *loopback, __file__, node.address, key_file, folder],
-        env={**os.environ, "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"},
+        env={
+            **os.environ,
+            "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0",
+            "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1",
+        },
         check=True,
     )
     return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(RANKS)]
