@@ -18,7 +18,7 @@ from .calls import Layer, Loss
 from .capture import Capture
 from .handles import Handle
 from .loop import Loop, Outputs, arrays_in, flatten, map_tensors
-from .slopes import slope_error
+from .slopes import has_own_backward, slope_error
 
 _DIRECTIONS = 3
 _TIMINGS = 3
@@ -39,7 +39,9 @@ class Report:
         return self.loop_seconds / self.fleet_seconds
 
     def __str__(self) -> str:
-        gradient = "not checked" if self.gradient_error is None else f"{self.gradient_error:.1e}"
+        gradient = "not checked (no input requires grad, or SPSA estimates it)"
+        if self.gradient_error is not None:
+            gradient = f"{self.gradient_error:.1e}"
         verdict = (
             f"The fleet is {self.speedup:.2f} times as fast as the plain loop."
             if self.speedup >= 1
@@ -58,10 +60,10 @@ class Report:
 def check(x: Loss | Layer, /, *batch: Any, **shared: Any) -> Report:
     """Runs a loss or a layer on a batch, and compares it with the plain loop in this process.
 
-    A gradient from ``grad="returned"`` or a vjp is compared with finite differences along random
-    directions; float64 inputs make that test much sharper, and a surrogate gradient fails it. No
-    ``.grad``, buffer or random generator is left changed. The modules that ``fn`` uses must be on
-    the CPU.
+    A gradient from ``grad="returned"``, a vjp or a custom ``autograd.Function`` is compared with
+    finite differences along random directions of the positional tensors that require grad. float64
+    inputs make that test much sharper, and a surrogate gradient fails it. No ``.grad``, buffer or
+    random generator is left changed. The modules that ``fn`` uses must be on the CPU.
 
     Returns:
         A printable report, with ``value_error``, ``gradient_error`` and ``speedup``.
@@ -83,8 +85,8 @@ def check(x: Loss | Layer, /, *batch: Any, **shared: Any) -> Report:
         stack.enter_context(torch.enable_grad())
         batch = _cut_from_their_graph(batch)
         capture = Capture(x.fleet._running().store)
-        for value in (batch, shared, x.fn):
-            capture.tree(value, "an argument")
+        for value, name in ((batch, "an argument"), (shared, "a keyword"), (x.fn, "fn")):
+            capture.tree(value, name)
         capture.program()
         fn, keywords = _without_handles(x, shared, stack)
         loop = Loop(fn, x.options, batch, keywords, capture.modules)
@@ -168,12 +170,16 @@ class _Checker:
         generator = torch.Generator().manual_seed(0)
         weights = [[random_like(tensor, generator) for tensor in output] for output in ours]
         found = self._gradients(ours, weights)
+        inputs, errors = self._trainable, []
         if self._source == AUTOGRAD:
-            return _compare_gradients(found, self._gradients(theirs, weights), tolerance)
-        return max(
-            slope_error(self._loop, self._trainable, found, weights, generator, 4 * tolerance)
-            for _ in range(_DIRECTIONS)
-        )
+            errors.append(_compare_gradients(found, self._gradients(theirs, weights), tolerance))
+            # A wrong backward is just as wrong in the plain loop.
+            movable = set(map(id, arrays_in(self._batch))) if has_own_backward(theirs) else ()
+            found = [each for at, each in zip(inputs, found, strict=True) if id(at) in movable]
+            inputs = [each for each in inputs if id(each) in movable]
+        for _ in range(_DIRECTIONS if inputs else 0):
+            errors.append(slope_error(self._loop, inputs, found, weights, generator, 4 * tolerance))
+        return max(errors)
 
     def _gradients(self, outputs: Outputs, weights: Outputs) -> list[torch.Tensor]:
         total = weighed(outputs, weights).sum()

@@ -1,6 +1,7 @@
 """Holds a gradient against finite differences of the plain loop, along one random direction."""
 
 import torch
+from torch.autograd.function import BackwardCFunction
 
 from ..protocol.errors import SampleError
 from .agreement import eps_of, random_like, weighed
@@ -9,6 +10,18 @@ from .ports import widened
 
 # Kinks spoil a long step and rounding a short one, so each sample is judged by its best.
 _STEP_FACTORS = (1, 0.1, 0.01, 10)
+
+
+def has_own_backward(outputs: Outputs) -> bool:
+    """Whether a custom `autograd.Function` lies behind them."""
+    layer = {tensor.grad_fn for output in outputs for tensor in output}
+    seen = layer.copy()
+    while layer:
+        if any(isinstance(node, BackwardCFunction) for node in layer):
+            return True
+        layer = {below for node in layer if node for below, _ in node.next_functions} - seen
+        seen |= layer
+    return False
 
 
 def slope_error(
@@ -49,7 +62,8 @@ def slope_error(
     index = int(best.argmax())
     raise SampleError(
         f"sample {index}'s gradient is wrong: along a random direction it gives a slope of "
-        f"{claimed[index]:.6g}, but finite differences give {measured[index]:.6g}.",
+        f"{claimed[index]:.6g}, but finite differences give {measured[index]:.6g}. A "
+        "surrogate gradient, or a deliberate detach, fails this test by design.",
         index,
     )
 

@@ -25,6 +25,17 @@ def cubic(x):
     return (x**3).sum(), 3 * x**2
 
 
+class Cubic(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, factor):
+        ctx.slope = factor * x**2
+        return x**3
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * ctx.slope, None
+
+
 def with_a_model(fleet):
     criterion = fleet.loss(lambda x, y, model: (model(x) - y).square().sum())
     return criterion, [batch(4, 3), batch(4, 2)], {"model": nn.Linear(3, 2).double()}
@@ -53,6 +64,12 @@ def with_related_arguments(fleet):
 RIGHT = {
     "related arguments": with_related_arguments,
     "model": with_a_model,
+    "own backward": lambda fleet: (
+        fleet.layer(lambda x, model: Cubic.apply(model(x), 3)),
+        [batch(4, 3)],
+        {"model": nn.Linear(3, 2).double()},
+    ),
+    "stopped gradient": lambda fleet: (fleet.layer(lambda x: x * x.detach()), [batch(4, 3)], {}),
     "handles": with_handles,
     "one tensor twice": with_one_tensor_twice,
     "random": lambda fleet: (fleet.layer(nn.Dropout(), batch_dims=2), [batch(2, 3, 5)], {}),
@@ -128,6 +145,12 @@ def test_wrong_vjp_is_caught(local, vjp):
         check(local.layer(lambda x: x.cumsum(0), grad=vjp), batch(3, 4))
 
 
+def test_wrong_backward_of_a_custom_function_is_caught(local):
+    criterion = local.loss(lambda x, factor: Cubic.apply(x, factor).sum())
+    with pytest.raises(SampleError, match="sample 1's gradient is wrong"):
+        check(criterion, batch(3, 4), [3, 2, 3])
+
+
 def test_large_value_does_not_hide_a_wrong_gradient(local):
     criterion = local.loss(lambda x: (1e4 + x.sum(), torch.full_like(x, 2)), grad="returned")
     with pytest.raises(SampleError, match="gradient is wrong"):
@@ -182,7 +205,7 @@ def test_nothing_is_left_changed(fleet):
 
 def test_report_says_when_the_fleet_is_slower_or_no_gradient_was_checked(local):
     report = check(local.loss(torch.sum, grad=lossfleet.SPSA()), batch(2, 3))
-    assert "gradient error: not checked" in str(report)
+    assert "gradient error: not checked (no input requires grad, or SPSA" in str(report)
     assert "slower" in str(dataclasses.replace(report, loop_seconds=1, fleet_seconds=2))
     assert "2.00 times as fast" in str(dataclasses.replace(report, loop_seconds=2, fleet_seconds=1))
 
