@@ -18,6 +18,10 @@ from .sample import Sample
 
 # How far below its neighbours a coordinate must lie to count as being of another scale.
 _FAR = 30
+_MOVED = (
+    "The gradient estimator had moved the inputs by a small step. If that left fn's domain, clip "
+    "them inside fn or pass a smaller eps."
+)
 
 
 class _Difference(NamedTuple):
@@ -96,7 +100,11 @@ def estimate(
     weight = every[used]
 
     def measure() -> Array:
-        output = run()
+        try:
+            output = run()
+        except Exception as error:
+            error.add_note(_MOVED)
+            raise
         if call.kind == LOSS:
             return np.array([output.tree]).compress(used)
         outputs = [to_array(output.values[key]).reshape(-1) for key in weights]
@@ -122,6 +130,9 @@ def estimate(
     def slope(where: Array | slice, signs: Array | float) -> Array:
         steps, widest = point.steps[where], point.widest[where]
         found = difference(where, signs * steps)
+        # The step may have left fn's domain, as that of log(1 - p) does at p = 0.999.
+        if call.settings["eps"] is None and not np.isfinite(found.slopes).all():
+            return difference(where, signs * steps / 100).slopes
         # A tiny input need not be of a tiny scale: widen a step that rounding swallowed.
         while found.coarse and np.all(_FAR * steps <= widest):
             steps = widest if found.blind else np.minimum(100 * steps, widest)

@@ -198,6 +198,19 @@ def test_nothing_is_perturbed_without_grad(inline, tmp_path):
     assert len((tmp_path / "gradients").read_text()) == 2 * (1 + 2 * 3)
 
 
+def test_default_step_shrinks_to_stay_inside_the_domain(local):
+    def surprise(p):
+        return -torch.log1p(-p).sum()
+
+    p = torch.tensor([[0.5, 0.999]])
+    assert_close(estimated(local, surprise, p), exact(surprise, p), rtol=2e-3, atol=0)
+
+
+def test_error_at_a_moved_input_says_that_it_was_moved(local):
+    with pytest.raises(lossfleet.SampleError, match=r"(?s)ValueError.*had moved the inputs"):
+        estimated(local, lambda x: torch.tensor(math.sqrt(x.item())), torch.zeros(1, 1))
+
+
 @pytest.mark.parametrize("kind", ["loss", "layer"])
 def test_absurd_request_is_refused_with_its_count(local, kind):
     x, before = torch.zeros(8, 300, 300, requires_grad=True), local.stats()["bytes_sent"]
