@@ -116,7 +116,12 @@ def _announced(folder: Path | None, address: addresses.Address) -> Iterator[None
         return
     if address.host in ("0.0.0.0", "::"):
         address = address._replace(host=socket.gethostname())
-    file = addresses.announce(folder, address)
+    try:
+        file = addresses.announce(folder, address)
+    except OSError as error:
+        raise FleetError(
+            f"cannot announce in {folder}: {error.strerror}. Give a folder that you can write to."
+        ) from None
     try:
         yield
     finally:

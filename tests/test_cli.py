@@ -59,11 +59,12 @@ def test_keygen_writes_a_private_key_and_never_overwrites_it(tmp_path):
         ("--key-file {folder}/missing", "no key file at {folder}/missing"),
         ("--key-file {folder}", "cannot be read"),
         ("--announce dir:", "names no folder"),
+        ("--announce {key}", "cannot announce in {key}: "),
         ("--metrics {taken}", "cannot serve metrics on {taken}: Address already in use"),
     ],
 )
 def test_serve_explains_a_bad_option_in_one_line(options, cause, node, key_file, tmp_path):
-    values = {"taken": node.address, "folder": tmp_path}
+    values = {"taken": node.address, "folder": tmp_path, "key": key_file}
     good = ["--listen", "127.0.0.1:0", "--workers", 1, "--key-file", key_file]
     done = command("serve", *good, *(word.format(**values) for word in options.split()))
     assert (done.exit_code, done.output.count("\n")) == (1, 1)
