@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import cloudpickle
+import numpy as np
 import torch
 
 from ..protocol import mirror, trees
@@ -14,6 +15,8 @@ from .capture import Capture, reduce_lifted, refusal, refuse_wrapper
 from .handles import Handle
 from .pickling import is_global_generator, travels_by_value
 from .ports import is_dense, leaf_of
+
+_SHARED = (Handle, np.ufunc, torch.jit.ScriptFunction)
 
 
 class Modules:
@@ -83,7 +86,7 @@ class Item:
         if isinstance(value, torch.nn.Module):
             refuse_wrapper(value)
             return self._modules.is_shared(value, self._index)
-        return isinstance(value, Handle) or travels_by_value(value) or is_global_generator(value)
+        return isinstance(value, _SHARED) or travels_by_value(value) or is_global_generator(value)
 
     def reduce(self, value: Any) -> Any:
         if self._is_shared(value):

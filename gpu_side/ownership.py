@@ -7,6 +7,7 @@ import sys
 import sysconfig
 import types
 import weakref
+from collections.abc import Hashable
 from importlib.machinery import EXTENSION_SUFFIXES
 from pathlib import Path
 from typing import NamedTuple
@@ -39,6 +40,21 @@ def is_own_place(place: str) -> bool:
         or {"site-packages", "dist-packages"}.intersection(path.parts)
         or path.resolve().is_relative_to(_STANDARD_LIBRARY)
     )
+
+
+@functools.lru_cache(1024)
+def installed_name(value: Hashable, name: str) -> str | None:
+    """Where a worker finds an object that does not say which module made it, such as a ufunc.
+
+    pickle would take the first module that has the name, which may be the user's script.
+    """
+    holders = [
+        (not str(fields.get("__file__")).endswith(tuple(EXTENSION_SUFFIXES)), home)
+        for home, module in list(sys.modules.items())
+        if (fields := getattr(module, "__dict__", {})).get(name) is value and not is_own(home)
+    ]
+    # An extension made it. Any other holder may be a package that the workers lack.
+    return f"{min(holders)[1]}:{name}" if holders else None
 
 
 class Reads(NamedTuple):

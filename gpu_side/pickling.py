@@ -5,6 +5,7 @@ travels, but only with the names that the pickled code reads. `protocol.mirror` 
 """
 
 import contextlib
+import enum
 import functools
 import importlib
 import importlib.util
@@ -13,6 +14,7 @@ import pkgutil
 import random
 import sys
 import types
+import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -23,9 +25,11 @@ import torch
 from cloudpickle.cloudpickle import _dynamic_class_reduce
 
 from ..protocol import mirror
-from .ownership import Reads, is_own, is_own_place, reads
+from .ownership import Reads, installed_name, is_own, is_own_place, reads
 
 _CACHED_FUNCTION = type(functools.cache(len))
+_DISPATCHER_CODE = functools.singledispatch(len).__code__  # type: ignore[attr-defined]
+_SCRIPTS: weakref.WeakKeyDictionary[Any, bytes] = weakref.WeakKeyDictionary()
 _HEAP_TYPE = 1 << 9
 _EMPTY = object()
 # The generators that a worker seeds for each sample must be its own, not copies of these.
@@ -101,6 +105,8 @@ class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
         if kind is types.FunctionType:
             if value.__module__ == mirror.__name__ or not travels_by_value(value):
                 return NotImplemented
+            if value.__code__ is _DISPATCHER_CODE:
+                return mirror.dispatcher, (dict(value.registry),)
             return self._function(value)
         if kind is Later:
             return value.reduced
@@ -122,7 +128,7 @@ class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
             return mirror.cached_function, (value.__wrapped__, *value.cache_parameters().values())
         elif is_global_generator(value):
             return pkgutil.resolve_name, (_GLOBAL_GENERATORS[id(value)],)
-        return self._special(value) or NotImplemented
+        return _reduce_wrapper(value) or self._special(value) or NotImplemented
 
     def dump_with_modules(self, value: Any) -> bool:
         """Pickles `value`, then what its code reads from modules. False: start again without
@@ -133,6 +139,11 @@ class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
                 pass
         except _Omit:
             return False
+        for module in filter(travels_by_value, list(self._held)):
+            # An earlier program may have sent what has since been deleted, or no longer pickles.
+            gone = {name for home, name in self._omitted if home == module.__name__}
+            gone |= {name for name in self._names if name not in vars(module)}
+            self.dump(Later(mirror.unset_globals, module, sorted(gone)))
         if self._imported:
             self.dump(Later(mirror.mark_imported, sorted(self._imported)))
         return True
@@ -172,6 +183,9 @@ class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
         self._searched.update(value for value in values if isinstance(value, types.ModuleType))
 
     def _class(self, cls: type) -> Any:
+        if type(cls).__name__ == "JitClassType":
+            fields = list(vars(cls)["class_type"].struct.items())
+            return sys.modules["numba.experimental"].jitclass, (cls.__bases__[0], fields)
         if cls.__flags__ & _HEAP_TYPE and is_own(cls.__module__):
             reduced = _dynamic_class_reduce(cls)
         else:
@@ -188,7 +202,7 @@ class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
         return (
             mirror.own_class,
             (identity, make, anonymous),
-            (fill, state),
+            (fill, state, _member_attributes(cls)),
             None,
             None,
             mirror.fill_class,
@@ -257,6 +271,31 @@ class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
                     self._omitted.add((module.__name__, name))
                     raise _Omit from error
         return bool(wanted)
+
+
+def _member_attributes(cls: type) -> dict[str, dict[str, Any]]:
+    """What an enum's `__init__` or `__new__` gave its members; cloudpickle keeps only values."""
+    if not issubclass(cls, enum.Enum):
+        return {}
+    return {
+        name: {key: item for key, item in vars(member).items() if not key[0] == key[-1] == "_"}
+        for name, member in cls.__members__.items()
+    }
+
+
+def _reduce_wrapper(value: Any) -> tuple[Any, ...] | None:
+    """For the kinds of callable that pickle refuses, or names wrongly."""
+    kind = type(value)
+    if kind is np.ufunc and not getattr(value, "__module__", None):
+        name = installed_name(value, value.__name__)
+        return (pkgutil.resolve_name, (name,)) if name else None
+    if kind is functools.cached_property:
+        return kind, (value.func,), {"attrname": value.attrname}
+    if kind is torch.jit.ScriptFunction:
+        if value not in _SCRIPTS:
+            _SCRIPTS[value] = value.save_to_buffer()
+        return torch.jit.load, (Later(io.BytesIO, _SCRIPTS[value]),)
+    return None
 
 
 def cell_contents(cell: types.CellType) -> Any:

@@ -25,6 +25,8 @@ class Mirrors:
     def __init__(self) -> None:
         self.modules: dict[tuple[str, int], types.ModuleType] = {}
         self.classes: weakref.WeakValueDictionary[str, type] = weakref.WeakValueDictionary()
+        # The names that programs gave each of them, which a later program may take away.
+        self.sent: weakref.WeakKeyDictionary[Any, set[str]] = weakref.WeakKeyDictionary()
 
 
 class Scope:
@@ -94,7 +96,15 @@ def _not_sent(module: str, name: str) -> Any:
 
 
 def set_globals(module: types.ModuleType, values: dict[str, Any]) -> None:
-    loading.get().do(functools.partial(vars(module).update, values))
+    scope = loading.get()
+    scope.mirrors.sent.setdefault(module, set()).update(values)
+    scope.do(functools.partial(vars(module).update, values))
+
+
+def unset_globals(module: types.ModuleType, names: list[str]) -> None:
+    scope = loading.get()
+    sent = scope.mirrors.sent.setdefault(module, set())
+    scope.do(lambda: [vars(module).pop(name, None) for name in sent.intersection(names)])
 
 
 def mark_imported(names: list[str]) -> None:
@@ -117,6 +127,13 @@ def cached_function(target: Callable[..., Any], maxsize: int | None, typed: bool
     return functools.lru_cache(maxsize, typed)(target)
 
 
+def dispatcher(registry: dict[type, Callable[..., Any]]) -> Any:
+    made = functools.singledispatch(registry[object])
+    for cls, target in registry.items():
+        made.register(cls, target)
+    return made
+
+
 def own_class(identity: str, make: Callable[..., type], arguments: tuple[Any, ...]) -> type:
     classes = loading.get().mirrors.classes
     cls = classes.get(identity)
@@ -125,9 +142,19 @@ def own_class(identity: str, make: Callable[..., type], arguments: tuple[Any, ..
     return cls
 
 
-def fill_class(cls: type, state: tuple[Callable[[type, Any], object], Any]) -> None:
-    fill, attributes = state
-    loading.get().do(functools.partial(fill, cls, attributes))
+def fill_class(cls: Any, state: tuple[Any, ...]) -> None:
+    fill, attributes, members = state
+    sent = loading.get().mirrors.sent
+
+    def step() -> None:
+        for deleted in sent.get(cls, set()).difference(attributes[0]).intersection(vars(cls)):
+            delattr(cls, deleted)
+        sent[cls] = set(attributes[0])
+        fill(cls, attributes)
+        for name, fields in members.items():
+            vars(cls[name]).update(fields)
+
+    loading.get().do(step)
 
 
 def cell() -> types.CellType:

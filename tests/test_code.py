@@ -5,9 +5,11 @@ import enum
 import functools
 import importlib
 import os
+import subprocess
 import sys
 import textwrap
 import threading
+import time
 
 import numba
 import numpy as np
@@ -16,7 +18,7 @@ import scipy.special
 import torch
 from plain import assert_same, leaf, loop
 
-from lossfleet import SampleError
+from lossfleet import Fleet, SampleError
 
 SCALE = 2.0
 TABLE = np.arange(3.0)
@@ -62,6 +64,35 @@ def compiled(x):
     return (x * x).sum(), 2 * x
 
 
+class Planet(enum.Enum):
+    EARTH = (6.0, 2.0)
+
+    def __init__(self, mass, radius):
+        self.gravity = mass / radius**2
+
+
+class Disc:
+    @functools.cached_property
+    def area(self):
+        return 3.0
+
+
+@functools.singledispatch
+def total(x):
+    return x.sum()
+
+
+@total.register
+def _(x: list):
+    return sum(map(total, x))
+
+
+@numba.experimental.jitclass([("gain", numba.float64)])
+class Amplifier:
+    def __init__(self, gain):
+        self.gain = gain
+
+
 @pytest.fixture
 def project(tmp_path, monkeypatch):
     """Writes modules that only the trainer can import."""
@@ -90,6 +121,64 @@ def project(tmp_path, monkeypatch):
 def test_every_kind_of_callable_runs(fleet, fn):
     x = leaf(4, 3)
     assert_same(fleet.loss(fn)(x), loop(fn, x).mean(), [x])
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x: x.sum() * Planet.EARTH.gravity,
+        lambda x: x.sum() * Disc().area,
+        lambda x: total([x, [x]]),
+        lambda x: x.sum() * Amplifier(2.0).gain,
+    ],
+    ids=["enum attributes", "cached_property", "singledispatch", "jitclass"],
+)
+def test_what_cloudpickle_loses_or_refuses_travels(fleet, fn):
+    x = leaf(4, 3)
+    assert_same(fleet.loss(fn)(x), loop(fn, x).mean(), [x])
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.*deprecated")
+def test_a_torchscript_function_travels(fleet):
+    @torch.jit.script
+    def fn(x, power: int = 2):
+        return x.pow(power).sum()
+
+    x = leaf(4, 3)
+    assert_same(fleet.loss(fn)(x, power=3), loop(fn, x, power=3).mean(), [x])
+
+
+def test_a_ufunc_that_a_script_imported_by_name_travels(tmp_path):
+    script = """
+        from types import SimpleNamespace
+        from scipy.special import expit
+        import lossfleet
+
+        with lossfleet.Fleet(1) as fleet:
+            assert fleet.map(lambda x: expit(x), [0.0]) == [0.5]
+            assert fleet.map(expit, [0.0]) == [0.5]
+            assert fleet.map(lambda link: link(0.0), [expit]) == [0.5]
+            assert fleet.map(lambda own: own.link(0.0), [SimpleNamespace(link=expit)]) == [0.5]
+    """
+    (tmp_path / "train.py").write_text(textwrap.dedent(script))
+    subprocess.run([sys.executable, "train.py"], cwd=tmp_path, check=True)
+
+
+def test_c_code_can_import_when_a_mirrored_module_calls_it():
+    def year(text):
+        return time.strptime(text, "%Y").tm_year  # imports _strptime from C
+
+    with Fleet(1) as fresh:
+        assert fresh.map(year, ["1999"]) == [1999]
+
+
+def test_deleted_attributes_are_gone_on_the_workers_too(fleet, project):
+    project(own_flags="fast = True\nclass Flags:\n    fast = True")
+    flags = importlib.import_module("own_flags")
+    task = fleet.task(lambda _: (hasattr(flags, "fast"), hasattr(flags.Flags, "fast")))
+    assert set(task(range(8))) == {(True, True)}
+    del flags.fast, flags.Flags.fast
+    assert set(task(range(8))) == {(False, False)}
 
 
 def test_each_call_sees_current_globals_and_captured_values(fleet, monkeypatch):
