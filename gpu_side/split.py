@@ -84,7 +84,7 @@ class Batch:
             return [NAMED, items, list(fields), self._capture.kind(cls), cls.__name__]
         items = [self._split(item, f"{name}[{key!r}]", depth + 1) for key, item in value.items()]
         keys = [self._capture.tree(key, name) for key in value]
-        return [DICT, items, keys, self._capture.kind(cls) if _rebuilds(cls) else None]
+        return [DICT, items, keys, self._capture.kind(cls) if _rebuilds(value) else None]
 
     def _split_array(self, value: Any, name: str) -> Tree:
         dimensions = self._dimensions
@@ -155,13 +155,20 @@ class Batch:
         self.singles = [tensors for _, tensors in found]
 
 
-def _rebuilds(cls: type) -> bool:
-    """Whether a sample can be a mapping of this class too, made as ``cls(a_dict)``."""
-    return (
-        cls is not dict
-        and issubclass(cls, (dict, collections.UserDict))
-        and not issubclass(cls, collections.defaultdict)
-    )
+def _rebuilds(mapping: Mapping[Any, Any]) -> bool:
+    """Whether a sample can be a mapping of the same class too, made as ``cls(a_dict)``."""
+    cls = type(mapping)
+    if cls is dict or not issubclass(cls, (dict, collections.UserDict)):
+        return False
+    # A class with a constructor of its own may refuse a dict, or take it for its first field.
+    try:
+        again = cls(dict(mapping))
+        return len(again) == len(mapping) and all(
+            isinstance(again[key], Mapping) == isinstance(item, Mapping)
+            for key, item in mapping.items()
+        )
+    except Exception:
+        return False
 
 
 def _sequences(packed: PackedSequence) -> list[torch.Tensor]:

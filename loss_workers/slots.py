@@ -1,5 +1,6 @@
 """A worker's copies of the shared tensors, and the watch on what a sample does to them."""
 
+import operator
 from collections.abc import Iterable
 from typing import Any
 
@@ -21,11 +22,43 @@ _CHANGED_PARAMETER = (
 )
 
 
+class Pristine:
+    """A program's dicts, lists and objects' attributes, as they were loaded.
+
+    The program outlives its tensors' contents. What fn derived from those and left in it, as a
+    distribution does with its `logits`, must not.
+    """
+
+    def __init__(self) -> None:
+        self.stale = False
+        self._grad_mode = torch.is_grad_enabled()
+        self._copies: list[tuple[Any, Any]] = []
+
+    def record(self, containers: Iterable[dict[Any, Any] | list[Any]]) -> None:
+        self._copies = [(container, container.copy()) for container in containers]
+
+    def refresh(self) -> None:
+        # What was derived under no_grad would cut the graph of the next call.
+        if not self.stale and self._grad_mode == torch.is_grad_enabled():
+            return
+        self.stale, self._grad_mode = False, torch.is_grad_enabled()
+        for container, copy in self._copies:
+            if not (container or copy):
+                continue
+            if isinstance(container, list):
+                container[:] = copy
+            elif len(container) != len(copy) or any(
+                map(operator.is_not, container.values(), copy.values())
+            ):
+                container.clear()
+                container.update(copy)
+
+
 class Slot:
     """One shared tensor or array. It stays the same object while its contents follow the calls."""
 
-    def __init__(self, leaf: Tree, part: int, source: Array) -> None:
-        self.leaf = leaf
+    def __init__(self, leaf: Tree, part: int, source: Array, pristine: Pristine) -> None:
+        self.leaf, self.pristine = leaf, pristine
         self.is_tensor = leaf[0] == TENSOR
         self.is_parameter = self.is_tensor and (leaf[3] or leaf[4])
         # `.data` writes, fused optimizers and batch norm all leave the version as it was.
@@ -36,6 +69,7 @@ class Slot:
 
     def hold(self, part: int, source: Array) -> None:
         self.part, self._source = part, source
+        self.pristine.stale = True
         if self.is_tensor:
             # New memory: a kept graph may have views of the old weights.
             self._data = to_tensor(source, self.leaf[2]).clone()
@@ -57,8 +91,11 @@ class Slot:
             if value._version != self._version or value.data_ptr() != self._pointer:
                 return True
             if self.is_parameter:
-                # A backward() inside fn must not leave its gradient to the next sample.
+                # A backward() inside fn must not leave its gradient to the next sample,
+                # nor requires_grad_(False) a frozen parameter.
                 value.grad = None
+                if self.leaf[4] and not value.requires_grad:
+                    value.requires_grad_()
         return read and xxh3_64_intdigest(self._bytes) != self._digest
 
     def restore(self) -> None:
@@ -76,6 +113,8 @@ class Watch:
 
     def __init__(self, slots: Iterable[Slot], modules: list[torch.nn.Module]) -> None:
         self._slots = list(slots)
+        if self._slots:
+            self._slots[0].pristine.refresh()
         # `self.mean = ...` in a module replaces a buffer rather than writing to it.
         self._bindings = [
             (table, name, tensor, None if table is module._parameters else [position, name])

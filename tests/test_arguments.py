@@ -206,3 +206,21 @@ def test_wrong_arguments_are_named_before_anything_is_sent(local, batch, shared,
 
 def test_nesting_up_to_the_limit_travels_both_ways(fleet):
     assert fleet.map(lambda item: item, [nested(100)]) == [nested(100)]
+
+
+class TwoFields(dict):
+    def __init__(self, x, y):
+        super().__init__(x=x, y=y)
+
+
+class OptionalField(dict):
+    def __init__(self, x, y=None):
+        super().__init__(x=x, y=y)
+
+
+@pytest.mark.parametrize("cls", [TwoFields, OptionalField])
+def test_a_dict_class_with_its_own_constructor_splits_into_plain_dicts(fleet, cls):
+    assert fleet.map(lambda sample: sample, cls([1, 2], [3, 4])) == [
+        {"x": 1, "y": 3},
+        {"x": 2, "y": 4},
+    ]

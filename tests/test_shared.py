@@ -223,3 +223,59 @@ def test_builtin_modules_follow_their_updates(fleet, make):
         assert_same(criterion(x), loop(fn, x).mean(), trainable(model))
         for parameter in model.parameters():
             parameter.data *= 0.9
+
+
+def test_a_distribution_built_anew_does_not_keep_its_old_lazy_attributes(fleet):
+    task = fleet.task(lambda action, policy: policy.log_prob(action))
+    actions = torch.arange(8) % 3
+    for _ in range(3):
+        probs = torch.rand(3)
+        ours = task(actions, policy=torch.distributions.Categorical(probs=probs))
+        assert_close(torch.stack(ours), (probs / probs.sum()).log()[actions])
+
+
+class Caching(nn.Linear):
+    def __init__(self):
+        super().__init__(3, 1, dtype=torch.float64)
+        self.cache = {}
+
+    def forward(self, x):
+        if "kernel" not in self.cache:
+            self.cache["kernel"] = self.weight + self.bias
+        return (self.cache["kernel"] * x).sum()
+
+
+def test_what_fn_cached_does_not_outlive_the_weights_or_the_grad_mode(fleet):
+    model, x = Caching(), leaf(8, 3)
+    criterion = fleet.loss(model)
+    for _ in range(3):
+        with torch.no_grad():
+            model.weight += 1
+            assert_close(criterion(x), loop(model, x).mean())
+        model.cache.clear()
+        assert_same(criterion(x), loop(model, x).mean(), [x, model.weight])
+        model.cache.clear()
+
+
+def test_a_captured_per_worker_value_keeps_its_state_while_weights_change(inline):
+    log = inline.per_worker(list)
+
+    def note(_, weight):
+        log.append(1)
+        return len(log)
+
+    task = inline.task(note)
+    assert [task([0], weight=torch.rand(3)) for _ in range(3)] == [[1], [2], [3]]
+
+
+def test_a_parameter_that_fn_froze_gets_its_gradient_in_the_next_call(fleet):
+    def fn(x, model, frozen):
+        if frozen:
+            model.requires_grad_(False)
+        return model(x).sum()
+
+    model, x, criterion = nn.Linear(3, 1).double(), leaf(8, 3), fleet.loss(fn)
+    criterion(x, model=model, frozen=True).backward()
+    assert model.weight.grad is None
+    ours = criterion(x, model=model.requires_grad_(), frozen=False)
+    assert_same(ours, model(x).mean(), [x, model.weight])
