@@ -34,7 +34,7 @@ def refusal(what: str, error: Exception) -> Exception:
         return ValueError(f"{what} cannot be sent: it is nested too deeply.")
     if isinstance(error, (Unfit, trees.TooDeep)):
         return ValueError(f"{what} cannot be sent: {error}.")
-    return TypeError(f"{what} cannot be sent to the workers: {error}. {_ADVICE}")
+    return TypeError(f"{what} cannot be sent to the workers: {str(error).rstrip('.')}. {_ADVICE}")
 
 
 class Unfit(ValueError):
@@ -167,7 +167,8 @@ def reduce_lifted(value: Any, leaf: Callable[[Any], Tree]) -> Any:
         return mirror.lifted, (leaf(value),)
     if isinstance(value, torch.nn.Module) and "parametrizations" in value._modules:
         # It refuses to be pickled because its class is made on the fly; such classes travel here.
-        return object.__new__, (type(value),), vars(value)
+        state = type(value).__bases__[0].__getstate__(value)  # type: ignore[call-arg]
+        return object.__new__, (type(value),), state
     if isinstance(value, torch.Tensor):
         # A sparse tensor copies its pieces, so it could not follow slots that change.
         return pickle.loads, (pickle.dumps(value.cpu()),)

@@ -4,19 +4,16 @@ The caller makes a trip and waits for it. In between, only the engine's thread t
 """
 
 import contextlib
-import platform
 import threading
 import time
 from collections.abc import Sequence
 from typing import Any
 
-import torch
-
 from ..protocol import codec, work
 from ..protocol.errors import SampleError, SampleTimeoutError, WorkerCrashError
 from ..protocol.memory import Arena, Space
 from ..protocol.messages import CRASH, GONE, TIMEOUT, Payload
-from ..protocol.work import AUTOGRAD, UNLOADABLE, Call, Samples
+from ..protocol.work import AUTOGRAD, UNLOADABLE, WORKER_HAS, Call, Samples
 from .parts import Part, Store
 from .replies import Replies
 from .scheduler import Failure, Job, Span
@@ -139,10 +136,9 @@ class Trip:
         when = " in backward" if self.call.order else ""
         sample, text = f"sample {index}", failure.text
         times = f"{self.job.retries + 1} times" if self.job.retries else "once"
+        if node and WORKER_HAS in text:
+            text += f" The trainer has {work.versions()}."
         if failure.how == UNLOADABLE:
-            if node and "The worker has Python" in text:
-                versions = f"Python {platform.python_version()} and torch {torch.__version__}"
-                text += f" The trainer has {versions}."
             return SampleError(
                 f"{sample} could not start{where}: {self.name} cannot be loaded: {text}", index
             )

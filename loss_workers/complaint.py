@@ -3,6 +3,8 @@
 import traceback
 from typing import Any
 
+from ..protocol.work import WORKER_HAS, versions
+
 _PACKAGE = __name__.partition(".")[0] + "."
 _LONGEST = 20_000
 
@@ -24,6 +26,11 @@ def explain(error: BaseException) -> str:
         return text
     summary = traceback.format_exception_only(error)[0].strip()[:500]
     return f"{summary}\n\nOn the worker:\n{text}"
+
+
+def with_versions(error: BaseException) -> str:
+    """For an error that a difference between the two machines may explain."""
+    return f"{explain(error)}\n\n{WORKER_HAS} {versions()}."
 
 
 def describe(value: Any) -> str:

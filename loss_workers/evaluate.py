@@ -1,13 +1,10 @@
 """The one mechanism behind every call and every derivative: evaluate fn over a chunk's samples."""
 
 import os
-import platform
 import time
 import warnings
 from collections.abc import Callable
 from typing import Any
-
-import torch
 
 from ..protocol import codec, seeding, work
 from ..protocol.memory import Space
@@ -16,7 +13,7 @@ from ..protocol.work import AUTOGRAD, RAISED, RETURNED, UNLOADABLE, VJP, Results
 from . import by_hand, estimators, gradients, sweep
 from .board import Board, Dismissed
 from .collector import Collector
-from .complaint import Complaint, explain
+from .complaint import Complaint, explain, with_versions
 from .gradients import Cotangents, Forward, Gradients
 from .outputs import Output, take_apart
 from .sample import Sample
@@ -63,7 +60,9 @@ def evaluate(
         except BaseException as error:
             _pass_on_interruption(session, error)
             on_error(error)
-            results = Results(failures=[[0, UNLOADABLE, _unloadable(error)]])
+            mismatch = isinstance(error, (ImportError, AttributeError))
+            text = with_versions(error) if mismatch else explain(error)
+            results = Results(failures=[[0, UNLOADABLE, text]])
     results.warnings = list(map(list, seen))
     return ran, codec.encode(work.as_list(results), space)
 
@@ -72,13 +71,6 @@ def _pass_on_interruption(session: Session, error: BaseException) -> None:
     """Whatever else fn raises is its failure, such as SystemExit or a Rust solver's panic."""
     if isinstance(error, KeyboardInterrupt if session.owner.inline else Dismissed):
         raise error
-
-
-def _unloadable(error: BaseException) -> str:
-    if isinstance(error, (ImportError, AttributeError)):
-        here = f"Python {platform.python_version()} and torch {torch.__version__}"
-        return f"{explain(error)}\n\nThe worker has {here}."
-    return explain(error)
 
 
 class _Run:
@@ -141,7 +133,8 @@ class _Run:
         _pass_on_interruption(self._loaded.session, error)
         self._on_error(error)
         how = TIMEOUT if isinstance(error, _Overran) else RAISED
-        self._collector.results.failures.append([unit, how, explain(error)])
+        text = with_versions(error) if isinstance(error, ImportError) else explain(error)
+        self._collector.results.failures.append([unit, how, text])
         self._loaded.watch.restore(look_again=True)
 
     def _one(self, unit: int) -> None:

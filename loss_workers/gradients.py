@@ -36,11 +36,13 @@ def by_autograd(
     loaded: Loaded, sample: Sample, forward: Forward, cotangents: Cotangents
 ) -> Gradients:
     outputs, inputs, call = forward.output.values, forward.leaves, loaded.call
+    # A shared object may cache a piece of graph, as a distribution does, for later samples to use.
+    retain = bool(loaded.values.slots)
     if not cotangents:
         value = outputs.get(VALUE)
         if value is None or not value.requires_grad:
             return {}
-        return differentiate([value], [torch.ones_like(value)], inputs, False, False)
+        return differentiate([value], [torch.ones_like(value)], inputs, retain, False)
     for order, given in enumerate(cotangents, 1):
         further = order < len(cotangents)
         weighed = [key for key in given if key in outputs and outputs[key].requires_grad]
@@ -52,7 +54,7 @@ def by_autograd(
             [outputs[key] for key in weighed],
             [seed.to(outputs[key].dtype) for key, seed in seeds.items()],
             inputs,
-            call.keep or len(cotangents) > 1,
+            retain or call.keep or len(cotangents) > 1,
             further,
         )
         inputs = inputs | {cotangent_key(order, key): seed for key, seed in seeds.items()}

@@ -11,6 +11,8 @@ gradients for all the inputs and cotangents that came before.
 
 import dataclasses
 import operator
+import platform
+import sys
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -28,6 +30,8 @@ VALUE = "o0"  # a loss's only output
 # How a sample failed, beside the faults in `messages`.
 RAISED = "raised"
 UNLOADABLE = "unloadable"  # no sample can run, so skipping this one would not help
+# A failure's text that ends with this and `versions()` gets the trainer's versions too.
+WORKER_HAS = "The worker has"
 
 
 def cotangent_key(order: int, key: str) -> str:
@@ -165,3 +169,7 @@ def from_list(kind: type[Record], values: Any) -> Record:
     if type(values) is not list or len(values) != len(kind.__match_args__):
         raise ProtocolError(f"a payload does not hold the fields of {kind.__name__}")
     return kind(*values)
+
+
+def versions() -> str:
+    return f"Python {platform.python_version()} and torch {sys.modules['torch'].__version__}"

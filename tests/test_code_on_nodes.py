@@ -150,12 +150,21 @@ def test_a_batch_large_enough_for_several_connections_arrives_whole(remote):
     assert torch.equal(x.grad, weights.expand_as(x))
 
 
-def test_missing_package_names_the_node_and_both_sides_versions(remote, node, monkeypatch):
+@pytest.mark.parametrize("imported", ["outside fn", "inside fn"])
+def test_missing_package_names_the_node_and_both_sides_versions(
+    remote, node, monkeypatch, imported
+):
     solver = types.ModuleType("installed_here_alone")
     solver.__file__ = "/site-packages/installed_here_alone.py"
     monkeypatch.setitem(sys.modules, solver.__name__, solver)
+
+    def inside(_):
+        import installed_here_alone
+
+        return installed_here_alone.__name__
+
     with pytest.raises(lossfleet.SampleError, match=f"{node.address}.*{solver.__name__}") as caught:
-        remote.map(lambda _: solver.__name__, [0])
+        remote.map(inside if imported == "inside fn" else lambda _: solver.__name__, [0])
     for side in ("worker", "trainer"):
         versions = f"Python {platform.python_version()} and torch {torch.__version__}"
         assert f"{side} has {versions}" in str(caught.value)

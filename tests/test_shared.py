@@ -208,9 +208,10 @@ def test_gradients_are_summed_on_the_workers(local):
     [
         lambda: nn.GRU(3, 4),
         lambda: nn.utils.parametrizations.weight_norm(nn.Linear(3, 4)),
+        lambda: nn.utils.parametrizations.weight_norm(nn.LSTM(3, 4), "weight_hh_l0"),
         lambda: nn.TransformerEncoderLayer(3, 1, 8, dropout=0.0),
     ],
-    ids=["gru", "parametrized", "transformer"],
+    ids=["gru", "parametrized", "parametrized-lstm", "transformer"],
 )
 def test_builtin_modules_follow_their_updates(fleet, make):
     model, x = make().double(), leaf(3, 5, 3)
@@ -232,6 +233,15 @@ def test_a_distribution_built_anew_does_not_keep_its_old_lazy_attributes(fleet):
         probs = torch.rand(3)
         ours = task(actions, policy=torch.distributions.Categorical(probs=probs))
         assert_close(torch.stack(ours), (probs / probs.sum()).log()[actions])
+
+
+@pytest.mark.parametrize("kind", ["loss", "layer"])
+def test_samples_may_share_a_piece_of_graph_that_a_keyword_cached(fleet, kind):
+    scores, actions = leaf(3), torch.arange(8) % 3
+    call = getattr(fleet, kind)(lambda action, policy: policy.log_prob(action))
+    for _ in range(2):
+        ours = call(actions, policy=torch.distributions.Categorical(probs=scores.softmax(0)))
+        assert_same(ours.mean(), scores.log_softmax(0)[actions].mean(), [scores])
 
 
 class Caching(nn.Linear):
