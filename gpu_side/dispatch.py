@@ -124,6 +124,8 @@ class Dispatcher:
             return
         flight, now = self._flights.pop(message.id), time.monotonic()
         if not isinstance(message, Done):
+            if message.sample != NO_SAMPLE:
+                flight.trip.sample_was_lost()
             lost = message.sample, message.fault, message.cause
             self._obey(self._scheduler.chunk_lost(host, message.id, *lost, now))
             return
@@ -140,7 +142,7 @@ class Dispatcher:
         block = Block(start, stop, results, host, message.worker)
         self._record(flight, message, block)
         stops_early = any(how == UNLOADABLE or not sent.job.skip for _, how, _ in failures)
-        if message.samples < stop - start - len(sent.omit) and not stops_early:
+        if message.samples < flight.trip.owed(sent.span, sent.omit) and not stops_early:
             # A node that took this trainer for dead cut it short. Its zeros are no gradients.
             self._lose(sent, "its worker left samples out")
             return
@@ -164,13 +166,13 @@ class Dispatcher:
         size = codec.size_of(message.body) + (flight.space.read if flight.space else 0)
         counts["chunks"] += 1
         counts["samples"] += message.samples
-        counts["bytes_received"] += size
+        counts["bytes_received"] += flight.trip.received(size, block, message.samples)
         counts["compute_seconds"] += message.seconds
         counts["transfer_seconds"] += away
-        flight.trip.received(size, block.stop - block.start)
         if self._records.timelines:
             # A worker's clock is not ours: its time is drawn as ending when its reply arrived.
             details = {"start": block.start, "stop": block.stop, "order": flight.trip.call.order}
+            details["samples"] = message.samples
             tracks = f"node {node or LOCAL}", f"worker {message.worker % (1 << 32)}"
             self._records.note(
                 Slice(*tracks, flight.trip.name, now - message.seconds, now, details)
@@ -185,11 +187,13 @@ class Dispatcher:
             if type(instruction) is Accept and reply:
                 trip = self._trips[instruction.sent.job]
                 try:
-                    trip.replies.add(reply)
+                    trip.accept(reply)
                 except Exception as error:
                     self._reject(trip, reply.host, error)
             elif type(instruction) is Finish:
-                self._trips.pop(instruction.job).conclude(self._nodes)
+                trip = self._trips.pop(instruction.job)
+                if not trip.conclude(self._nodes):
+                    self.take(trip)
             elif type(instruction) is Abort and instruction.sent.chunk in self._flights:
                 self._transport.cancel(instruction.sent.host, instruction.sent.chunk)
             elif type(instruction) is Retry:

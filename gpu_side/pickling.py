@@ -291,6 +291,10 @@ def _reduce_wrapper(value: Any) -> tuple[Any, ...] | None:
         return (pkgutil.resolve_name, (name,)) if name else None
     if kind is functools.cached_property:
         return kind, (value.func,), {"attrname": value.attrname}
+    if kind.__name__ == "_CustomPickled" and value.states.get("can_compile"):
+        # numba's own pickler would send own modules by name. One with fixed signatures is left to
+        # it: that compiles as it loads, before the modules' attributes have come.
+        return kind, (value.ctor, value.states)
     if kind is torch.jit.ScriptFunction:
         if value not in _SCRIPTS:
             _SCRIPTS[value] = value.save_to_buffer()

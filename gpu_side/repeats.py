@@ -113,6 +113,5 @@ class _Bindings:
             return self._is_fixed(value.__self__)
         if kind is types.FunctionType or isinstance(value, type):
             return value in self._functions or not travels_by_value(value)
-        if kind.__module__ == "numba.core.registry":
-            return getattr(value, "py_func", None) in self._functions
-        return kind in _FIXED
+        # numba freezes what a function reads when it compiles it.
+        return kind in _FIXED or kind.__module__ == "numba.core.registry"

@@ -1,6 +1,7 @@
 """Gathers the replies of one trip, and reads tensors out of them. Nothing in a reply is trusted."""
 
 import bisect
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +13,8 @@ from ..protocol.work import Results
 from . import staging
 from .copying import copy, of_rows
 from .ports import CPU, ROWS, SHARED, Port
+
+IN_PLACE_BYTES = 1 << 20
 
 
 class Block(NamedTuple):
@@ -34,8 +37,7 @@ class Replies:
 
     def __init__(self, in_order: bool) -> None:
         self.blocks: list[Block] = []
-        # Shared memory in which the chunks' rows were asked to land side by side.
-        self.whole: Array | None = None
+        self._offered: list[Array] = []
         self._in_order = in_order
         self._waiting: dict[int, tuple[int, dict[str, Any]]] = {}
         self._summed_to = 0
@@ -59,6 +61,10 @@ class Replies:
         while self._summed_to in self._waiting:
             self._summed_to, sums = self._waiting.pop(self._summed_to)
             self._add_sums(sums)
+
+    def offer(self, arrays: Iterable[Array]) -> None:
+        """If one of these holds all the rows of a large result, it becomes that result's memory."""
+        self._offered = [array for array in arrays if array.nbytes >= IN_PLACE_BYTES]
 
     def outputs(self) -> list[Any]:
         found = []
@@ -117,10 +123,11 @@ class Replies:
                 weights = weights[port.owner, ...]
         dtype = next(array.dtype for _, array in pieces if array is not None)
         factors = None if weights is None else weights.astype(dtype, copy=False)
-        if last and self.whole is not None and port.device == CPU and _tile(self.whole, pieces):
-            if factors is not None and not (factors == 1).all():
-                copy(self.whole, self.whole, factors)
-            return torch.from_numpy(self.whole)
+        for whole in self._offered:
+            if last and port.device == CPU and _tile(whole, pieces):
+                if factors is not None and not (factors == 1).all():
+                    copy(whole, whole, factors)
+                return torch.from_numpy(whole)
 
         def fill(into: Array) -> None:
             for where, array in pieces:

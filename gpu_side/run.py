@@ -10,22 +10,21 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from ..protocol import modes
+from ..protocol import modes, work
 from ..protocol.errors import FleetError, SampleError
 from ..protocol.work import AUTOGRAD, FINITE, LOSS, SPSA, VALUE, VJP, Call, as_list, cotangent_key
 from . import notices, progress
 from .plan import Plan
 from .ports import CPU, SHARED, Port, port_of, widened
-from .replies import Replies
+from .replies import IN_PLACE_BYTES, Replies
 from .scheduler import Job, Span
-from .sizing import Cost, fixed_block
+from .sizing import Cost, claim_size, fixed_block
 from .staging import Snapshot
+from .table_trip import TableTrip
 from .trip import Trip
 
 if TYPE_CHECKING:
     from .fleet import Fleet
-
-_IN_PLACE_BYTES = 1 << 20
 
 
 def draw_seed() -> int:
@@ -50,6 +49,7 @@ class Run:
         self.dtype = plan.number_dtype  # of a loss
         self.divisor = 1  # of a mean that autograd does not see being taken
         self._inputs = Snapshot(plan.ports, values, plan.count, self.engine.store)
+        self._shares_tensors = any(port.owner == SHARED for port in plan.ports)
         self._homes: list[Span] | None = None
         options, call = plan.options, plan.call
         shares = any(plan.ports[at].owner == SHARED for at in plan.trainable)
@@ -142,11 +142,18 @@ class Run:
         }
         snapshots = [self._inputs, *cotangents]
         parts = [*plan.parts, *self._origin]
-        trip = Trip(call, self._seed, job, snapshots, plan.items, parts, plan.name)
+        arena, workers, claim = self.engine.store.arena, self.engine.workers, 0
+        if arena and not self._shares_tensors and work.is_dense_loss(call):
+            claim = claim_size(job.cost, units, workers, call.eager and call.source == AUTOGRAD)
+        trip = (TableTrip if claim else Trip)(
+            call, self._seed, job, snapshots, plan.items, parts, plan.name
+        )
         if not call.order:
             trip.known_description = plan.description
         trip.reply_bytes = history.reply_bytes.setdefault(stage, [0, 0])
-        if differentiates:
+        if arena and isinstance(trip, TableTrip):
+            trip.set_table(arena, workers, claim)
+        elif differentiates:
             trip.reply_bytes[:] = map(max, plan.gradient_bytes, (0, trip.reply_bytes[1]))
             self._offer_one_block(trip)
         self._latest = weakref.ref(trip)
@@ -158,8 +165,9 @@ class Run:
         plan, arena = self.plan, self.engine.store.arena
         if arena and len(plan.trainable) == trip.call.pieces == 1 and trip.call.order < 2:
             like = self._inputs.rows.get(plan.ports[plan.trainable[0]].key)
-            if like is not None and like.nbytes >= _IN_PLACE_BYTES:
-                trip.replies.whole = np.ndarray(like.shape, like.dtype, arena.allocate(like.nbytes))
+            if like is not None and like.nbytes >= IN_PLACE_BYTES:
+                trip.whole = np.ndarray(like.shape, like.dtype, arena.allocate(like.nbytes))
+                trip.replies.offer([trip.whole])
 
     def _pieces(self) -> int:
         if self._call.source == SPSA:

@@ -13,6 +13,8 @@ _MEMORY = 48
 # Samples that cost more than this together gain nothing from sharing a backward pass.
 _GROUP_SECONDS = 0.004
 _LARGEST_GROUP = 64
+# What a claim on a table costs: alone, and with a backward pass of its own.
+_CLAIM_SECONDS, _GROUP_CLAIM_SECONDS = 1e-5, 2e-4
 
 
 @dataclass
@@ -62,6 +64,17 @@ def round_size(cost: Cost, remaining: int, workers: int) -> int:
 def group_size(cost: Cost) -> int:
     """How many samples may share a backward pass."""
     return max(1, min(_LARGEST_GROUP, int(_GROUP_SECONDS / cost.mean))) if cost.weight else 1
+
+
+def claim_size(cost: Cost, count: int, workers: int, in_groups: bool) -> int:
+    """How many samples a worker takes from a table at a time; 0 if the call is too long for one."""
+    share = math.ceil(count / workers)
+    if cost.provisional or share * cost.mean > _LONGEST_CHUNK:
+        return 0
+    # This balances the cost of all the claims against the wait for the last one.
+    overhead = _GROUP_CLAIM_SECONDS if in_groups and group_size(cost) > 1 else _CLAIM_SECONDS
+    claims = round(math.sqrt(share * cost.mean / (2 * overhead)))
+    return math.ceil(share / max(1, claims))
 
 
 def fixed_block(count: int) -> int:

@@ -10,12 +10,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..protocol import codec, work
+from ..protocol.codec import Array
 from ..protocol.errors import SampleError, SampleTimeoutError, WorkerCrashError
 from ..protocol.memory import Arena, Space
 from ..protocol.messages import CRASH, GONE, TIMEOUT, Payload
 from ..protocol.work import AUTOGRAD, UNLOADABLE, WORKER_HAS, Call, Samples
 from .parts import Part, Store
-from .replies import Replies
+from .replies import Block, Replies
 from .scheduler import Failure, Job, Span
 from .sizing import group_size
 from .staging import Snapshot
@@ -43,6 +44,8 @@ class Trip:
         self.began, self.finished_units = time.monotonic(), 0
         # The shared memory that a reply is offered, for the chunk and for each unit.
         self.reply_bytes = [0, 0]
+        # Shared memory in which the chunks' rows are to land side by side.
+        self.whole: Array | None = None
         self._snapshots, self._items = snapshots, items
         self._outcomes: list[BaseException | None] = []
         # Not a Condition: Ctrl-C can leave one of those locked, and the engine would then hang.
@@ -85,7 +88,7 @@ class Trip:
         items = None if bare else self._items[first:last]
         space, place = None, None
         if store.arena and (space := self._space(span, store.arena)):
-            place = [store.arena.locate(space.block) or 0, len(space.block)]
+            place = self._place(space, store.arena)
         group = 1 if self.job.one_by_one else group_size(self.job.cost)
         samples = Samples(
             span.start, span.stop, omit, self._seed, group, rows, singles, items, place
@@ -95,16 +98,33 @@ class Trip:
         return body, space, codec.size_of(body) + in_memory * call.pieces // self.units
 
     def _space(self, span: Span, arena: Arena) -> Space | None:
-        if (whole := self.replies.whole) is not None:
+        if (whole := self.whole) is not None:
             return Space(whole[span.start : span.stop].reshape(-1).view("u1"))
         size = self.reply_bytes[0] + (span.stop - span.start) * self.reply_bytes[1]
         # Pages that the reply does not reach cost nothing.
         return Space(arena.allocate(size + size // 2)) if size > codec.INLINE_BYTES else None
 
-    def received(self, size: int, units: int) -> None:
+    @staticmethod
+    def _place(space: Space, arena: Arena) -> list[int]:
+        return [arena.locate(space.block) or 0, len(space.block)]
+
+    def owed(self, span: Span, omit: list[int]) -> int:
+        """How many units a chunk's worker must run."""
+        return span.stop - span.start - len(omit)
+
+    def received(self, size: int, block: Block, ran: int) -> int:
+        """Notes a reply of `size` bytes, and returns how many bytes it stands for."""
+        units = block.stop - block.start
         self.finished_units += units
         each = (size - self.reply_bytes[0]) // units
         self.reply_bytes[1] = max(each, self.reply_bytes[1] * 3 // 4)
+        return size
+
+    def accept(self, block: Block) -> None:
+        self.replies.add(block)
+
+    def sample_was_lost(self) -> None:
+        """A worker died in one. The scheduler runs it again."""
 
     def settle(self, error: BaseException | None) -> bool:
         """Ends the trip, from any thread. Only the first ending counts."""
@@ -166,10 +186,14 @@ class Trip:
             )
         return SampleError(f"{sample} failed{when}{where}: {text}", index)
 
-    def conclude(self, nodes: dict[int, str]) -> None:
-        """Settles with what the scheduler found. `nodes` names the remote hosts."""
+    def conclude(self, nodes: dict[int, str]) -> bool:
+        """Settles with what the scheduler found, or has a new job and returns False.
+
+        `nodes` names the remote hosts.
+        """
         job = self.job
         for _, failure in sorted(job.skipped.items(), reverse=True):
             error = self.error_for(failure, nodes.get(failure.host))
             self.skipped[error.index] = error
         self.settle(job.failure and self.error_for(job.failure, nodes.get(job.failure.host)))
+        return True

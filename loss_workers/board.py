@@ -17,9 +17,10 @@ class Dismissed(BaseException):
 
 
 class Board:
-    """One worker's record. Make it before the fork."""
+    """One worker's record. Make it before the fork. A replacement inherits the `seat` number."""
 
-    def __init__(self) -> None:
+    def __init__(self, seat: int = 0) -> None:
+        self.seat = seat
         self._cells = memoryview(mmap.mmap(-1, 64)).cast("q")
         self._cells[_SAMPLE] = NO_SAMPLE
 

@@ -1,7 +1,7 @@
 """Gathers the results of a chunk's samples into one reply, in shared memory where it can."""
 
 import math
-from collections.abc import Container
+from collections.abc import Container, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,7 @@ import torch
 
 from ..protocol.codec import Array
 from ..protocol.memory import Space
+from ..protocol.table import Table
 from ..protocol.tensors import dtype_name, to_array
 from ..protocol.work import AUTOGRAD, LAYER, LOSS, VALUE, Call, Results
 from .gradients import Gradients
@@ -116,6 +117,30 @@ class Collector:
     def _empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
         room = self._space.take(math.prod(shape) * dtype.itemsize) if self._space else None
         return np.empty(shape, dtype) if room is None else np.ndarray(shape, dtype, room)
+
+
+class TableCollector(Collector):
+    """Leaves values and gradients in a table. The reply only says which tensors got any."""
+
+    def __init__(self, call: Call, table: Table) -> None:
+        super().__init__(call, 0, table.gradients, None)
+        self.results.outputs, self.results.rows = table.values, table.gradients  # type: ignore[assignment]
+        self._filled = {key: [] for key in table.gradients}
+        self._claimed: list[int] = []
+
+    def claiming(self, claims: Iterable[tuple[int, int]]) -> Iterator[tuple[int, int]]:
+        for start, stop in claims:
+            self._claimed += range(start, stop)
+            yield start, stop
+
+    def finish(self) -> Results:
+        results = self.results
+        for key, filled in self._filled.items():
+            if len(filled) < len(self._claimed):
+                results.rows[key][np.setdiff1d(self._claimed, filled)] = 0
+        results.reached = [key for key, filled in self._filled.items() if filled]
+        results.outputs, results.rows = [], {}
+        return results
 
 
 def _array(value: Any) -> Array:

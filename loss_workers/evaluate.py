@@ -3,16 +3,17 @@
 import os
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from ..protocol import codec, seeding, work
 from ..protocol.memory import Space
 from ..protocol.messages import TIMEOUT, Chunk, Payload
+from ..protocol.table import Table
 from ..protocol.work import AUTOGRAD, RAISED, RETURNED, UNLOADABLE, VJP, Results, Samples
 from . import by_hand, estimators, gradients, sweep
 from .board import Board, Dismissed
-from .collector import Collector
+from .collector import Collector, TableCollector
 from .complaint import Complaint, explain, with_versions
 from .gradients import Cotangents, Forward, Gradients
 from .outputs import Output, take_apart
@@ -85,7 +86,14 @@ class _Run:
         call = loaded.call
         self._loaded, self._call, self._samples = loaded, call, samples
         self._board, self._on_error = board, on_error
-        self._collector = Collector(call, samples.stop - samples.start, samples.rows, space)
+        self._table = None
+        count = samples.stop - samples.start
+        self._spans: Iterable[tuple[int, int]] = [(0, count)]
+        if samples.claim and space and (memory := loaded.session.owner.memory):
+            self._table = Table(space.block, count, {k: samples.rows[k] for k in call.trainable})
+            collector = TableCollector(call, self._table)
+            self._spans = collector.claiming(self._table.claims(samples.claim, memory.descriptor))
+        self._collector = collector if self._table else Collector(call, count, samples.rows, space)
         slots = loaded.values.slots
         self._shared = {key: slots[key].value for key in call.trainable if key in slots}
         self._cotangents = {key: loaded.session.read(part) for key, part in call.cotangents.items()}
@@ -97,8 +105,9 @@ class _Run:
         results, omit, ran = self._collector.results, set(samples.omit), 0
         results.kept = call.keep
         if sweep.suits(self._loaded, samples):
-            ran = self._sweep()
-        for unit in range(samples.start + ran, samples.stop):
+            return self._sweep()
+        # A table is left to the trainer, which then sends ordinary chunks.
+        for unit in range(samples.start, samples.start if self._table else samples.stop):
             if board.cancelled() or (results.failures and not call.skip):
                 break
             if unit in omit:
@@ -116,17 +125,19 @@ class _Run:
             ran += 1
         return self._collector.finish(), ran
 
-    def _sweep(self) -> int:
+    def _sweep(self) -> tuple[Results, int]:
         way = sweep.Sweep(
             self._loaded, self._samples, self._collector, self._board, self._leave_if_forked
         )
         try:
-            way.run()
+            way.run(self._spans)
         except BaseException as error:
             self._fail(self._samples.start + way.position, error)
+            if self._table:
+                self._table.close()
         finally:
             self._board.end()
-        return way.position
+        return self._collector.finish(), way.ran
 
     def _fail(self, unit: int, error: BaseException) -> None:
         self._leave_if_forked(error)

@@ -68,8 +68,8 @@ class _Supervisor:
         system.adopt_orphans()
 
     def run(self) -> None:
-        for _ in range(self._orders.workers):
-            self._fork(0)
+        for seat in range(self._orders.workers):
+            self._fork(seat, 0)
         poll = select.poll()
         poll.register(self._channel, select.POLLIN)
         poll.register(self._woken, select.POLLIN)
@@ -95,9 +95,9 @@ class _Supervisor:
         for pid in self._children:
             os.waitpid(pid, 0)
 
-    def _fork(self, failed_starts: int) -> None:
+    def _fork(self, seat: int, failed_starts: int) -> None:
         self._last_id += 1
-        board, parent = Board(), os.getpid()
+        board, parent = Board(seat), os.getpid()
         pid = os.fork()
         if pid == 0:
             self._become_worker(board, parent)
@@ -174,7 +174,7 @@ class _Supervisor:
             failed_starts = 0 if board.ready else child.failed_starts + 1
             if failed_starts == _FAILED_STARTS:
                 raise ChildProcessError(f"{failed_starts} in a row died at once, with {cause}")
-            self._fork(failed_starts)
+            self._fork(board.seat, failed_starts)
 
 
 def _clean_up_for_the_dead(orders: Orders) -> None:

@@ -16,7 +16,7 @@ from ..protocol import seeding
 from ..protocol.codec import Array
 from ..protocol.messages import SEVERAL_SAMPLES
 from ..protocol.tensors import dtype_name, to_array, to_tensor
-from ..protocol.work import AUTOGRAD, LOSS, RETURNED, ROW, VALUE, Samples
+from ..protocol.work import RETURNED, VALUE, Samples, is_dense_loss
 from .board import Board, Dismissed
 from .by_hand import as_returned
 from .collector import Collector
@@ -25,24 +25,15 @@ from .outputs import take_apart
 from .sample import Sample
 from .session import Loaded
 
-# A group's inputs, and so roughly its graphs, stay in a core's own cache.
-_GROUP_BYTES = 256 * 1024
+# A group's inputs, and so roughly its graphs, stay in the processor's cache.
+_GROUP_BYTES = 1 << 20
 _NUMBERS = frozenset({float, np.float32, np.float64})
 _unbind_copy: Callable[..., Any] = torch.unbind_copy
 _FLOATS = frozenset({torch.float32, torch.float64})
 
 
 def suits(loaded: Loaded, samples: Samples) -> bool:
-    call = loaded.call
-    return (
-        call.kind == LOSS
-        and call.source in (AUTOGRAD, RETURNED)
-        and not (call.order or call.keep or call.skip or samples.omit)
-        and (call.eager or not call.trainable)
-        and call.timeout is None
-        and loaded.watch.idle
-        and all(tree[0] == ROW and tree[2] for tree in call.arguments)
-    )
+    return loaded.watch.idle and not samples.omit and is_dense_loss(loaded.call)
 
 
 class Sweep:
@@ -58,35 +49,38 @@ class Sweep:
     ) -> None:
         self._loaded, self._samples, self._collector = loaded, samples, collector
         self._board, self._after_fn = board, after_fn
-        self._count = samples.stop - samples.start
-        self.position = 0
+        self.position = self.ran = 0
 
-    def run(self) -> None:
-        """Samples from `position` on are then left to the general way."""
+    def run(self, spans: Iterable[tuple[int, int]]) -> None:
+        """Each span is the first position of some samples, and the position after their last."""
         if self._loaded.call.source == RETURNED:
-            self._with_returned_gradients()
+            self._with_returned_gradients(spans)
             return
         size = self._group_size()
-        while (first := self.position) < self._count and not self._board.cancelled():
-            if not self._with_autograd(first, min(self._count, first + size)):
-                return
+        for start, stop in spans:
+            for first in range(start, stop, size):
+                last = min(stop, first + size)
+                if not self._with_autograd(first, last):
+                    self.ran -= last - first
+                    for alone in range(first, last):
+                        self._with_autograd(alone, alone + 1)
+                if self._board.cancelled():
+                    return
 
     def _group_size(self) -> int:
         loaded = self._loaded
         # What a sample leaves in a `per_worker` object must still be there for its backward.
         if loaded.call.handles or loaded.call.program in loaded.session.ungrouped:
             return 1
-        size = sum(rows.nbytes for rows in self._samples.rows.values()) // self._count
+        size = sum(rows.nbytes // len(rows) for rows in self._samples.rows.values())
         return max(1, min(self._samples.group, _GROUP_BYTES // max(1, size)))
 
-    def _evaluate(self, columns: list[Iterable[Any]]) -> Iterator[Any]:
+    def _evaluate(self, first: int, columns: list[Iterable[Any]]) -> Iterator[Any]:
         """What fn returns for each sample. `position` moves on when the next is asked for."""
         fn, keywords, after_fn = self._loaded.fn, self._loaded.keywords, self._after_fn
         board, seed, results = self._board, self._samples.seed, self._collector.results
-        began = perf_counter()
-        for index, arguments in enumerate(
-            zip(*columns, strict=True), self._samples.start + self.position
-        ):
+        began, self.position = perf_counter(), first
+        for index, arguments in enumerate(zip(*columns, strict=True), self._samples.start + first):
             if not board.begin(index, None):
                 return
             seeding.seed(seed, index, 0)
@@ -94,36 +88,40 @@ class Sweep:
             after_fn()
             yield returned
             self.position += 1
+            self.ran += 1
             seconds = perf_counter() - began
             began += seconds
             results.seconds += seconds
             results.squares += seconds * seconds
 
-    def _with_returned_gradients(self) -> None:
+    def _with_returned_gradients(self, spans: Iterable[tuple[int, int]]) -> None:
         loaded, samples, collector = self._loaded, self._samples, self._collector
         call, values = loaded.call, collector.results.outputs
-        columns: list[Iterable[Any]] = [
-            _copies(samples.rows[key], None if call.numpy else dtype)
-            for _, key, dtype in call.arguments
+        inputs = [
+            (samples.rows[key], None if call.numpy else as_) for _, key, as_ in call.arguments
         ]
         usual = call.eager and type(call.settings["argnums"]) is int
         if usual:
             like = samples.rows[call.trainable[0]]
             shape, kind = like.shape[1:], like.dtype.kind
             rows, filled = collector.rows(call.trainable[0], shape, like.dtype)
-        for position, returned in enumerate(self._evaluate(columns)):
-            if usual and type(returned) is tuple and len(returned) == 2:
-                value, gradient = returned
-                fits = type(gradient) is np.ndarray and gradient.shape == shape
-                if fits and gradient.dtype.kind == kind and type(value) in _NUMBERS:
-                    values[position], rows[position] = float(value), gradient
-                    filled.append(position)
-                    continue
-            forward = Forward(take_apart(call, returned), {})
-            collector.add_output(position, forward.output)
-            if call.eager:
-                sample = Sample(loaded, samples, samples.start + position)
-                collector.add_gradients(position, as_returned(loaded, sample, forward, []))
+        for first, last in spans:
+            columns = [_copies(array[first:last], dtype) for array, dtype in inputs]
+            for position, returned in enumerate(self._evaluate(first, columns), first):
+                if usual and type(returned) is tuple and len(returned) == 2:
+                    value, gradient = returned
+                    fits = type(gradient) is np.ndarray and gradient.shape == shape
+                    if fits and gradient.dtype.kind == kind and type(value) in _NUMBERS:
+                        values[position], rows[position] = float(value), gradient
+                        filled.append(position)
+                        continue
+                forward = Forward(take_apart(call, returned), {})
+                collector.add_output(position, forward.output)
+                if call.eager:
+                    sample = Sample(loaded, samples, samples.start + position)
+                    collector.add_gradients(position, as_returned(loaded, sample, forward, []))
+            if self.position < last:
+                return
 
     def _with_autograd(self, first: int, last: int) -> bool:
         """False if these samples must run again, one at a time."""
@@ -137,7 +135,7 @@ class Sweep:
             alone = last - first == 1
             columns.append([tensor.squeeze(0).clone()] if alone else _unbind_copy(tensor))
         seconds, squares, attached = results.seconds, results.squares, []
-        for position, value in enumerate(self._evaluate(columns), first):
+        for position, value in enumerate(self._evaluate(first, columns), first):
             if type(value) is torch.Tensor and not value.ndim and value.dtype in _FLOATS:
                 results.outputs[position] = value.item()
                 if (name := dtype_name(value.dtype)) not in results.dtypes:
@@ -163,7 +161,6 @@ class Sweep:
         factor = 1 + (perf_counter() - began) / max(1e-9, results.seconds - seconds)
         results.seconds = seconds + (results.seconds - seconds) * factor
         results.squares = squares + (results.squares - squares) * factor**2
-        self.position = last
         return True
 
     def _backward(
@@ -186,7 +183,7 @@ class Sweep:
         return gradients
 
 
-def _copies(rows: Array, dtype: str | None) -> Iterator[Any]:
+def _copies(rows: Array, dtype: str | None) -> Iterable[Any]:
     """Each is made just before its sample runs. With a dtype, they are tensors."""
     arrays = rows if rows.ndim > 1 else (rows[at, ...] for at in range(len(rows)))
     if dtype is None:

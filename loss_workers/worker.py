@@ -45,11 +45,14 @@ def work(orders: Orders, worker: int, board: Board) -> None:
 def _serve(orders: Orders, worker: int, board: Board, sessions: Sessions) -> None:
     socket = sockets.open_socket(zmq.Context(), zmq.DEALER, b"w%d" % worker)
     socket.connect(orders.address)
+    system.wake_gently()
     sockets.send(socket, Ready(worker))
     board.report_ready()
     while True:
+        with system.waiting_at(board.seat, orders.workers):
+            frames = sockets.receive(socket)
         try:
-            message = messages.decode(sockets.receive(socket))
+            message = messages.decode(frames)
         except ProtocolError as error:
             sockets.send(socket, Refused(str(error)))
             continue
@@ -65,7 +68,7 @@ def _serve(orders: Orders, worker: int, board: Board, sessions: Sessions) -> Non
             )
             board.finish()
             del body
-        del message
+        del message, frames
 
 
 def _flush() -> None:

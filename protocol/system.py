@@ -12,6 +12,7 @@ import sys
 import tempfile
 import threading
 import time
+from collections.abc import Iterator
 
 libc = ctypes.CDLL(None)
 
@@ -41,6 +42,32 @@ def release_file(descriptor: int) -> None:
     if size := os.fstat(descriptor).st_size:
         with mmap.mmap(descriptor, size) as mapping:
             release_pages(mapping, 0, size)
+
+
+def wake_gently() -> None:
+    """Keeps this thread from taking the core of whoever wakes it, and has more to hand out."""
+    if _linux() and os.sched_getscheduler(0) == os.SCHED_OTHER:
+        # Some sandboxed kernels know no other policy.
+        with contextlib.suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
+@contextlib.contextmanager
+def waiting_at(seat: int, seats: int) -> Iterator[None]:
+    """If there are as many seats as cores, this thread waits on a core of its own.
+
+    The kernel would at times wake two workers on one core, and leave the other idle for
+    milliseconds. What runs after the wait may use every core again.
+    """
+    cores = sorted(os.sched_getaffinity(0)) if _linux() else []
+    if len(cores) != seats:
+        yield
+        return
+    os.sched_setaffinity(0, cores[seat : seat + 1])
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, cores)
 
 
 def adopt_orphans() -> None:

@@ -74,6 +74,18 @@ PART = "p"  # [PART, id]: a tree large enough to travel as a part
 HANDLE = "h"  # [HANDLE, id]
 
 
+def is_dense_loss(call: Call) -> bool:
+    """Whether it is a loss's only trip, over dense tensors, with nothing to watch in a sample."""
+    return (
+        call.kind == LOSS
+        and call.source in (AUTOGRAD, RETURNED)
+        and not (call.order or call.keep or call.skip or call.shared)
+        and (call.eager or not call.trainable)
+        and call.timeout is None
+        and all(tree[0] == ROW and tree[2] for tree in call.arguments)
+    )
+
+
 @dataclass(slots=True)
 class Constant:
     """The part behind a handle: a shared value, or a factory that each worker calls once."""
@@ -104,6 +116,7 @@ class Samples:
     singles: list[dict[str, Array]] | None
     items: list[list[Any]] | None
     space: list[int] | None  # offset and size of the shared memory that the reply may fill
+    claim: int = 0  # if set, `space` is a `Table` from which to take this many samples at a time
 
 
 @dataclass(slots=True)
@@ -121,7 +134,7 @@ class Results:
     dtypes: list[str] = field(default_factory=list)
     # For each differentiable output, the positions where it depends on a trainable input.
     attached: dict[str, list[int]] = field(default_factory=dict)
-    # Those of `Call.doubtful` that an output depends on.
+    # Those of `Call.doubtful` that an output depends on; or those with gradients in a table.
     reached: list[str] = field(default_factory=list)
     # The differentiable outputs of each sample that a derivative had to run again.
     redone: dict[int, dict[str, Array]] = field(default_factory=dict)

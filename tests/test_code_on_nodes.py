@@ -9,6 +9,7 @@ import time
 import types
 from concurrent.futures import ThreadPoolExecutor
 
+import numba
 import pytest
 import torch
 from cluster import report
@@ -82,6 +83,13 @@ def test_own_modules_travel_and_a_reload_takes_effect(losses, remote, tmp_path):
     assert value(remote, losses) == 5
     importlib.reload(sys.modules["weights"])
     assert value(remote, importlib.reload(losses)) == 90
+
+
+def test_a_numba_function_takes_its_own_modules_along(losses, remote):
+    weights = sys.modules["weights"]
+    weights.twice = numba.njit(lambda n: 2 * n)
+    compiled = numba.njit(lambda n: weights.twice(n) + weights.SCALE)
+    assert remote.map(compiled, range(4)) == [1, 3, 5, 7]
 
 
 @pytest.mark.slow
