@@ -28,6 +28,7 @@ docs: $(VENV)/.has-dev
 
 bench: $(VENV)/.has-bench
 	$(BIN)/python -m benchmarks
+	$(BIN)/python -m benchmarks.chart out/benchmarks.json out/benchmarks.png
 
 soak: $(VENV)/.has-examples
 	$(BIN)/python -m benchmarks.soak

@@ -10,11 +10,11 @@ from .results import Figure, Options, Result
 SWEEPS = {
     "breakeven-returned": (
         "32 samples in pure Python with a returned gradient, of rising cost",
-        [workloads.Integration(median_steps=n) for n in (1, 50, 100, 200, 400, 800, 1600, 3200)],
+        [workloads.Integration(median_steps=50 * 2**n) for n in range(9)],
     ),
     "breakeven-autograd": (
         "32 samples of a torch recurrence, of rising length",
-        [workloads.sequential(steps) for steps in (1, 2, 4, 8, 16, 32)],
+        [workloads.sequential(2**n) for n in range(7)],
     ),
 }
 NAMES = tuple(SWEEPS)
@@ -40,7 +40,7 @@ def run(names: list[str], options: Options) -> Iterator[Result]:
             description, sweep = SWEEPS[name]
             points = []
             for workload in sweep[: options.size(len(sweep), 2)]:
-                timings = race(teams, workload, options, rounds=4)
+                timings = race(teams, workload, options)
                 cost = 1e3 * timings["loop"].median_ms / workload.samples
                 points.append((cost, speed(timings, "loop")))
             figures = [
