@@ -48,12 +48,18 @@ def evaluate_here(chunks: list[Chunk]) -> list[Answer]:
     return list(map(evaluate, chunks))
 
 
-class SummedLoss(torch.autograd.Function):
-    """The sum of the samples' losses, evaluated as ``count`` chunks by ``spread``."""
+class MeanLoss(torch.autograd.Function):
+    """The samples' losses over ``divisor``, evaluated as ``count`` chunks by ``spread``."""
 
     @staticmethod
     def forward(
-        ctx: Any, pred: Tensor, target: Tensor, loss: tuple, spread: Spread, count: int
+        ctx: Any,
+        pred: Tensor,
+        target: Tensor,
+        loss: tuple,
+        spread: Spread,
+        count: int,
+        divisor: int,
     ) -> Tensor:
         preds, targets = pred.detach().numpy(), target.numpy()
         ctx.rows = [
@@ -61,13 +67,13 @@ class SummedLoss(torch.autograd.Function):
         ]
         answers = spread([Chunk(*loss, preds[rows], targets[rows]) for rows in ctx.rows])
         values, ctx.parts = zip(*answers, strict=True)
-        ctx.shape = preds.shape
-        return pred.new_tensor(sum(values))
+        ctx.shape, ctx.divisor = preds.shape, divisor
+        return pred.new_tensor(sum(values) / divisor)
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
         # Scaling while joining the parts spares a copy of the batch.
-        gradient, scale = np.empty(ctx.shape, ctx.parts[0].dtype), grad_output.item()
+        gradient, scale = np.empty(ctx.shape, ctx.parts[0].dtype), grad_output.item() / ctx.divisor
         for rows, part in zip(ctx.rows, ctx.parts, strict=True):
             np.multiply(part, scale, out=gradient[rows])
-        return torch.from_numpy(gradient), None, None, None, None
+        return torch.from_numpy(gradient), None, None, None, None, None

@@ -42,8 +42,7 @@ CONTENDERS: dict[str, type[Contender]] = {
 
 ROUNDS = 8
 TURN_SECONDS = 0.08  # timed, at least one step
-SETTLE_SECONDS = 0.03  # untimed steps; or a wait, where one step takes over SLOW_SECONDS
-SLOW_SECONDS = 0.08
+SETTLE_SECONDS = 0.03  # untimed, at least one step
 TRIAL_SECONDS = 0.3  # for each choice
 TOLERANCE = 1e-3  # of the largest entry in a fingerprint
 
@@ -113,16 +112,20 @@ def enter(team: Team, workload: Workload, options: Options) -> Entrant:
         seconds = entrant.run(range(options.size(2, 1)), entrant.setting)
         if options.quick:
             return entrant
-        entrant.pace = seconds[-1]
-        for key, values in choices.items():
-            _trial(entrant, [{**entrant.setting, key: value} for value in values])
-        if not choices and entrant.pace < SLOW_SECONDS:
+        entrant.pace, tried = seconds[-1], []
+        # The best style may depend on the chunks, so all but the last choice are tried again.
+        for key, values in [*choices.items(), *list(choices.items())[:-1]]:
+            tried += _trial(entrant, [{**entrant.setting, key: value} for value in values])
+        if not choices:
             _trial(entrant, [{}])  # as warm as the others
+    # A noisy trial must not handicap a peer, so the next best setting races too.
+    others = [trial for trial in tried if trial[1] != entrant.setting]
+    entrant.runner_up = min(others, key=lambda trial: trial[0])[1] if others else None
     return entrant
 
 
-def _trial(entrant: Entrant, settings: list[Setting]) -> None:
-    """Adopt the fastest setting. They take turns, and the clearly slower ones drop out."""
+def _trial(entrant: Entrant, settings: list[Setting]) -> list[tuple[float, Setting]]:
+    """Adopt the fastest setting, and give each one's best step. Clearly slower ones drop out."""
     trials: list[tuple[Setting, list[float]]] = [(setting, []) for setting in settings]
     began, leaders = time.monotonic(), trials
     for lap in range(1, 21):
@@ -138,19 +141,14 @@ def _trial(entrant: Entrant, settings: list[Setting]) -> None:
             leaders = leaders[:2]
     entrant.setting, seconds = min(leaders, key=lambda trial: statistics.median(trial[1]))
     entrant.pace = statistics.median(seconds)
-    # A noisy trial must not handicap a peer. Where steps are cheap, the next best races too.
-    others = [setting for setting, _ in trials if setting != entrant.setting]
-    entrant.runner_up = others[0] if others and entrant.pace < SLOW_SECONDS else None
+    return [(min(seconds), setting) for setting, seconds in trials]
 
 
 def _turn(entrant: Entrant, first: int) -> list[list[float]]:
     """The seconds of one turn's timed steps, for each of the entrant's settings."""
     timed = []
     with entrant.team.turn():
-        if entrant.pace < SLOW_SECONDS:
-            entrant.run(range(first - entrant.steps_in(SETTLE_SECONDS), first), entrant.setting)
-        else:
-            time.sleep(SETTLE_SECONDS)
+        entrant.run(range(first - entrant.steps_in(SETTLE_SECONDS), first), entrant.setting)
         count = entrant.steps_in(TURN_SECONDS / len(entrant.settings))
         for index, setting in enumerate(entrant.settings):
             timed.append(

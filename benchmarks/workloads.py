@@ -18,7 +18,7 @@ from torch import Tensor
 import lossfleet
 
 from . import losses
-from .injection import SummedLoss, evaluate_here, resolve
+from .injection import MeanLoss, evaluate_here, resolve
 
 
 class Batch(NamedTuple):
@@ -102,7 +102,7 @@ class Loss(Workload):
 
     def injected(self, batch: Batch, spread: Callable, chunks: int) -> None:
         loss = (self.function, self.grad, self.shared)
-        (SummedLoss.apply(batch.pred, batch.target, loss, spread, chunks) / self.samples).backward()
+        MeanLoss.apply(batch.pred, batch.target, loss, spread, chunks, self.samples).backward()
 
     def through(self, fleet: "lossfleet.Fleet") -> Step:
         fn, returned = resolve(self.function), self.grad == "returned"
