@@ -21,7 +21,7 @@ _cores = functools.cache(default_workers)
 
 
 def copy(into: Array, source: Array, factors: Array | None = None) -> None:
-    """`factors` is one number, or one for each row. Any array may be `into` itself."""
+    """`factors` is one number, or one for each row."""
     if into.nbytes < 2 * _BYTES_A_THREAD:
         _copy(into, source, factors)
         return
@@ -35,6 +35,7 @@ def copy(into: Array, source: Array, factors: Array | None = None) -> None:
         except BaseException as error:
             errors.append(error)
 
+    # Not a ThreadPoolExecutor: it refuses work once the main thread has ended.
     helpers = [threading.Thread(target=share, args=[number]) for number in range(1, count)]
     for helper in helpers:
         helper.start()

@@ -83,14 +83,14 @@ def _backward(
         return [None] * len(stage.inputs)
     stored = run.first if run.eager and order == 1 else None
     if stored:
-        gradients = _weighed(run, stored, stage.inputs, weights[0], not keep)
+        gradients = _weighed(run, stored, stage.inputs, weights[0])
         if not create:
             return gradients
         weights = [weights[0] / run.divisor]
     cotangents = [*stage.cotangents, run.snapshot(order, ports, weights)]
     if not stored:
         replies = run.derive(cotangents, keep or create)
-        gradients = [replies.tensor(port, last=True) for port in stage.inputs]
+        gradients = [replies.tensor(port) for port in stage.inputs]
     present = [at for at, gradient in enumerate(gradients) if gradient is not None]
     if create and present:
         keyed = [port._replace(key=cotangent_key(order, port.key)) for port in ports]
@@ -105,7 +105,7 @@ def _backward(
 
 
 def _weighed(
-    run: Run, stored: Replies, ports: list[Port], weights: torch.Tensor, last: bool
+    run: Run, stored: Replies, ports: list[Port], weights: torch.Tensor
 ) -> list[torch.Tensor | None]:
     """A loss's gradients came with its values, for a cotangent of 1. No trip is needed."""
     if run.skipped and weights.ndim:
@@ -115,7 +115,7 @@ def _weighed(
         array = (
             weights.numpy(force=True) if weights.ndim else np.array(weights.item() / run.divisor)
         )
-        return [stored.tensor(port, array, last) for port in ports]
+        return [stored.tensor(port, array) for port in ports]
     weights = weights.detach() / run.divisor
 
     def on_device(port: Port) -> torch.Tensor | None:

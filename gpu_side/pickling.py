@@ -155,13 +155,14 @@ class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
     def _function(self, function: types.FunctionType) -> tuple[Any, ...]:
         found, namespace = reads(function.__code__), function.__globals__
         name = namespace.get("__name__")
-        values = {}
+        values, absent = {}, []
         if _is_module(namespace) and not is_own(name):
             home = Later(importlib.import_module, name)
         else:
             self.functions.append(function)
             home = self._home(namespace)
             values = {key: namespace[key] for key in found.variables if key in namespace}
+            absent = [key for key in found.variables if key not in namespace]
             self._names |= found.names
             self._follow_imports(found, namespace)
             if "getattr" in found.variables or "vars" in found.variables:
@@ -175,7 +176,7 @@ class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
             **vars(function),
         }
         arguments = found.code, home, function.__closure__
-        state = attributes, home, values
+        state = attributes, home, values, absent
         return mirror.function, arguments, state, None, None, mirror.fill_function
 
     def _search(self, values: list[Any]) -> None:

@@ -47,15 +47,19 @@ def plan_for(
         # As keywords they follow `numpy=True`, and a new value does not reload the code.
         bound, fn = fn.keywords, fn.func
     form = _form(store, (fn, vjp), arguments, bound | keywords)
-    known: tuple[Plan, _Bindings] | None = history.plans.get(form)
-    if known and known[1].unchanged():
-        return known[0].again(list(arguments))
+    entry: tuple[Plan | None, _Bindings | None] = history.plans.get(form, (None, None))
+    known, before = entry
+    if known and before and before.unchanged():
+        return known.again(list(arguments))
     plan = Plan(store, options, history, (fn, vjp), arguments, keywords, bound)
-    if form and options.batch_dims == 1 and (bindings := _Bindings((fn, vjp), plan.reach)).suffice:
-        keep_latest(history.plans, form, (plan, bindings))
-        originals, plan.originals = plan.originals, []
-        return plan.again(originals)
-    return plan
+    if not form or options.batch_dims > 1 or len(plan.ports) != len(arguments):
+        return plan
+    if (after := _Bindings((fn, vjp), plan.reach)).suffice:
+        # Another thread may rebind a name during the pickling, so it takes a reading on each side.
+        steady = before and _identical(before.seen, after.seen)
+        keep_latest(history.plans, form, (plan if steady else None, after))
+    originals, plan.originals = plan.originals, []
+    return plan.again(originals)
 
 
 def _form(
@@ -74,6 +78,10 @@ def _form(
     return tuple(form)
 
 
+def _identical(these: list[Any], those: list[Any]) -> bool:
+    return len(these) == len(those) and all(map(operator.is_, these, those))
+
+
 class _Bindings:
     """The objects that pickled code reads. `suffice`: none of them can change in place."""
 
@@ -87,11 +95,10 @@ class _Bindings:
         self.suffice = reach.foreseen and all(map(self._is_fixed, [*roots, *self._read()]))
         # Of an installed package, only which submodules it has imported is part of the pickle.
         self._names += [(vars(m), reach.names) for m in reach.modules if not travels_by_value(m)]
-        self._seen = self._read()
+        self.seen = self._read()
 
     def unchanged(self) -> bool:
-        now = self._read()
-        return len(now) == len(self._seen) and all(map(operator.is_, now, self._seen))
+        return _identical(self._read(), self.seen)
 
     def _read(self) -> list[Any]:
         found: list[Any] = []

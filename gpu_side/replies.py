@@ -1,7 +1,6 @@
 """Gathers the replies of one trip, and reads tensors out of them. Nothing in a reply is trusted."""
 
 import bisect
-from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,9 +11,7 @@ from ..protocol.errors import ProtocolError
 from ..protocol.work import Results
 from . import staging
 from .copying import copy, of_rows
-from .ports import CPU, ROWS, SHARED, Port
-
-IN_PLACE_BYTES = 1 << 20
+from .ports import ROWS, SHARED, Port
 
 
 class Block(NamedTuple):
@@ -37,7 +34,6 @@ class Replies:
 
     def __init__(self, in_order: bool) -> None:
         self.blocks: list[Block] = []
-        self._offered: list[Array] = []
         self._in_order = in_order
         self._waiting: dict[int, tuple[int, dict[str, Any]]] = {}
         self._summed_to = 0
@@ -61,10 +57,6 @@ class Replies:
         while self._summed_to in self._waiting:
             self._summed_to, sums = self._waiting.pop(self._summed_to)
             self._add_sums(sums)
-
-    def offer(self, arrays: Iterable[Array]) -> None:
-        """If one of these holds all the rows of a large result, it becomes that result's memory."""
-        self._offered = [array for array in arrays if array.nbytes >= IN_PLACE_BYTES]
 
     def outputs(self) -> list[Any]:
         found = []
@@ -90,12 +82,10 @@ class Replies:
             return port.key in self._sums or port.key in self._sparse
         return self.array(port.key, port.owner) is not None
 
-    def tensor(
-        self, port: Port, weights: Array | None = None, last: bool = False
-    ) -> torch.Tensor | None:
+    def tensor(self, port: Port, weights: Array | None = None) -> torch.Tensor | None:
         """A tensor of its own, times one weight for all samples or one for each. None if none came.
 
-        `last`: it will not be read again, so the reply's memory may be given away.
+        Always a copy: shared memory would stay shared with a child that the user forks.
         """
         key, shape = port.key, port.shape
         if not self.has(port):
@@ -123,11 +113,6 @@ class Replies:
                 weights = weights[port.owner, ...]
         dtype = next(array.dtype for _, array in pieces if array is not None)
         factors = None if weights is None else weights.astype(dtype, copy=False)
-        for whole in self._offered:
-            if last and port.device == CPU and _tile(whole, pieces):
-                if factors is not None and not (factors == 1).all():
-                    copy(whole, whole, factors)
-                return torch.from_numpy(whole)
 
         def fill(into: Array) -> None:
             for where, array in pieces:
@@ -185,13 +170,6 @@ class Replies:
         if port.key in self._sums:
             total = torch.from_numpy(checked(self._sums[port.key], port.shape, port.key)) + total
         return total.to(port.device)
-
-
-def _tile(whole: Array, pieces: list[tuple[Any, Array | None]]) -> bool:
-    return all(
-        array is not None and array.__array_interface__ == whole[where].__array_interface__
-        for where, array in pieces
-    )
 
 
 def _start(block: Block) -> int:

@@ -7,16 +7,16 @@ import weakref
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import torch
 
 from ..protocol import modes, work
 from ..protocol.errors import FleetError, SampleError
-from ..protocol.work import AUTOGRAD, FINITE, LOSS, SPSA, VALUE, VJP, Call, as_list, cotangent_key
+from ..protocol.work import AUTOGRAD, FINITE, LOSS, SPSA, VJP, Call, as_list, cotangent_key
 from . import notices, progress
 from .plan import Plan
 from .ports import CPU, SHARED, Port, port_of, widened
-from .replies import IN_PLACE_BYTES, Replies
+from .replies import Replies
+from .reruns import compare_reruns
 from .scheduler import Job, Span
 from .sizing import Cost, claim_size, fixed_block
 from .staging import Snapshot
@@ -49,7 +49,10 @@ class Run:
         self.dtype = plan.number_dtype  # of a loss
         self.divisor = 1  # of a mean that autograd does not see being taken
         self._inputs = Snapshot(plan.ports, values, plan.count, self.engine.store)
-        self._shares_tensors = any(port.owner == SHARED for port in plan.ports)
+        # Workers watch these for changes, even a buffer that is None.
+        self._watched = any(port.owner == SHARED for port in plan.ports) or any(
+            module._buffers or module._parameters for module in plan.modules
+        )
         self._homes: list[Span] | None = None
         options, call = plan.options, plan.call
         shares = any(plan.ports[at].owner == SHARED for at in plan.trainable)
@@ -122,7 +125,8 @@ class Run:
             raise
         if order == 1 and not keep:
             self._homes = None
-        self._compare_redone(replies)
+        if self.first:
+            compare_reruns(self.first, replies, self.dtype if call.kind == LOSS else None)
         return replies
 
     def _start(self, call: Call, cotangents: list[Snapshot], wait_for_device: bool) -> Trip:
@@ -143,7 +147,7 @@ class Run:
         snapshots = [self._inputs, *cotangents]
         parts = [*plan.parts, *self._origin]
         arena, workers, claim = self.engine.store.arena, self.engine.workers, 0
-        if arena and not self._shares_tensors and work.is_dense_loss(call):
+        if arena and not self._watched and work.is_dense_loss(call):
             claim = claim_size(job.cost, units, workers, call.eager and call.source == AUTOGRAD)
         trip = (TableTrip if claim else Trip)(
             call, self._seed, job, snapshots, plan.items, parts, plan.name
@@ -155,19 +159,9 @@ class Run:
             trip.set_table(arena, workers, claim)
         elif differentiates:
             trip.reply_bytes[:] = map(max, plan.gradient_bytes, (0, trip.reply_bytes[1]))
-            self._offer_one_block(trip)
         self._latest = weakref.ref(trip)
         self.engine.start(trip, wait_for_device)
         return trip
-
-    def _offer_one_block(self, trip: Trip) -> None:
-        """If a large batch's gradient is all that comes back, the workers can write it in place."""
-        plan, arena = self.plan, self.engine.store.arena
-        if arena and len(plan.trainable) == trip.call.pieces == 1 and trip.call.order < 2:
-            like = self._inputs.rows.get(plan.ports[plan.trainable[0]].key)
-            if like is not None and like.nbytes >= IN_PLACE_BYTES:
-                trip.whole = np.ndarray(like.shape, like.dtype, arena.allocate(like.nbytes))
-                trip.replies.offer([trip.whole])
 
     def _pieces(self) -> int:
         if self._call.source == SPSA:
@@ -214,32 +208,3 @@ class Run:
         indices = sorted(skipped)
         listed = ", ".join(map(str, indices[:20])) + (", ..." if len(indices) > 20 else "")
         notices.warn(f"skipped {len(indices)} of {self.plan.count} samples ({listed}): {first}")
-
-    def _compare_redone(self, replies: Replies) -> None:
-        """A gradient of some other output than the one that was used must never pass."""
-        if self.first is None:
-            return
-        values = self.first.outputs() if self.plan.options.kind == LOSS else None
-        for start, _, results, *_ in replies.blocks:
-            for position, arrays in results.redone.items():
-                index = start + position
-                if values is None:
-                    pairs = [(self.first.array(key, index), now) for key, now in arrays.items()]
-                else:
-                    dtype = np.float64 if self.dtype is torch.float64 else np.float32
-                    pairs = [(np.array(values[index], dtype), arrays[VALUE])]
-                if not all(_agree(then, now) for then, now in pairs):
-                    raise SampleError(
-                        f"sample {index} had to run again for backward, and gave another output, "
-                        "so its gradient would be wrong. fn must depend only on its inputs and on "
-                        "the global random generators, not on time or on state in the worker.",
-                        index,
-                    )
-
-
-def _agree(then: Any, now: Any) -> bool:
-    if then is None or then.shape != now.shape:
-        return False
-    tolerance = np.finfo(then.dtype).eps ** 0.5
-    scale = np.abs(then[np.isfinite(then)]).max(initial=0)
-    return bool(np.allclose(now, then, tolerance, tolerance * scale, equal_nan=True))

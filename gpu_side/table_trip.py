@@ -79,5 +79,4 @@ class TableTrip(Trip):
                 return False
             self._merged.outputs = table.values.tolist()
             self.replies.add(Block(0, self.units, self._merged, 0, 0))
-            self.replies.offer(table.gradients.values())
         return super().conclude(nodes)

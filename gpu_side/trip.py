@@ -10,11 +10,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..protocol import codec, work
-from ..protocol.codec import Array
-from ..protocol.errors import SampleError, SampleTimeoutError, WorkerCrashError
+from ..protocol.errors import SampleError
 from ..protocol.memory import Arena, Space
-from ..protocol.messages import CRASH, GONE, TIMEOUT, Payload
-from ..protocol.work import AUTOGRAD, UNLOADABLE, WORKER_HAS, Call, Samples
+from ..protocol.messages import Payload
+from ..protocol.work import AUTOGRAD, Call, Samples
+from .blame import error_for
 from .parts import Part, Store
 from .replies import Block, Replies
 from .scheduler import Failure, Job, Span
@@ -44,8 +44,6 @@ class Trip:
         self.began, self.finished_units = time.monotonic(), 0
         # The shared memory that a reply is offered, for the chunk and for each unit.
         self.reply_bytes = [0, 0]
-        # Shared memory in which the chunks' rows are to land side by side.
-        self.whole: Array | None = None
         self._snapshots, self._items = snapshots, items
         self._outcomes: list[BaseException | None] = []
         # Not a Condition: Ctrl-C can leave one of those locked, and the engine would then hang.
@@ -98,8 +96,6 @@ class Trip:
         return body, space, codec.size_of(body) + in_memory * call.pieces // self.units
 
     def _space(self, span: Span, arena: Arena) -> Space | None:
-        if (whole := self.whole) is not None:
-            return Space(whole[span.start : span.stop].reshape(-1).view("u1"))
         size = self.reply_bytes[0] + (span.stop - span.start) * self.reply_bytes[1]
         # Pages that the reply does not reach cost nothing.
         return Space(arena.allocate(size + size // 2)) if size > codec.INLINE_BYTES else None
@@ -150,50 +146,18 @@ class Trip:
             self._gate.acquire(timeout=min(left, 0.1))
         return self.done
 
-    def error_for(self, failure: Failure, node: str | None) -> SampleError:
-        index = failure.unit // self.call.pieces
-        where = f" on node {node}" if node else ""
-        when = " in backward" if self.call.order else ""
-        sample, text = f"sample {index}", failure.text
-        times = f"{self.job.retries + 1} times" if self.job.retries else "once"
-        if node and WORKER_HAS in text:
-            text += f" The trainer has {work.versions()}."
-        if failure.how == UNLOADABLE:
-            return SampleError(
-                f"{sample} could not start{where}: {self.name} cannot be loaded: {text}", index
-            )
-        if failure.how == TIMEOUT:
-            return SampleTimeoutError(
-                f"{sample} ran for longer than timeout={self.call.timeout} seconds{when}{where}. "
-                'Raise the timeout, or pass on_error="skip".',
-                index,
-            )
-        if failure.how == GONE:
-            return WorkerCrashError(
-                f"the chunk that starts at {sample} was lost again and again{where}: {text}.", index
-            )
-        if failure.how == CRASH and failure.outside_samples:
-            return WorkerCrashError(
-                f"a worker died {times}{where} while it loaded {self.name}, or the inputs or "
-                f"results of the chunk that starts at {sample}: {text}.",
-                index,
-            )
-        if failure.how == CRASH:
-            return WorkerCrashError(
-                f"{sample} killed its worker {times}{when}{where}: {text}. Run it with "
-                'Fleet(workers=0) under a debugger, or pass on_error="skip".',
-                index,
-            )
-        return SampleError(f"{sample} failed{when}{where}: {text}", index)
-
     def conclude(self, nodes: dict[int, str]) -> bool:
         """Settles with what the scheduler found, or has a new job and returns False.
 
         `nodes` names the remote hosts.
         """
         job = self.job
+
+        def worded(failure: Failure) -> SampleError:
+            return error_for(failure, self.call, self.name, job.retries, nodes.get(failure.host))
+
         for _, failure in sorted(job.skipped.items(), reverse=True):
-            error = self.error_for(failure, nodes.get(failure.host))
+            error = worded(failure)
             self.skipped[error.index] = error
-        self.settle(job.failure and self.error_for(job.failure, nodes.get(job.failure.host)))
+        self.settle(job.failure and worded(job.failure))
         return True

@@ -1,7 +1,7 @@
 """Gathers the results of a chunk's samples into one reply, in shared memory where it can."""
 
 import math
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -32,8 +32,7 @@ class Collector:
         if call.kind == LOSS:
             value = output.values.get(VALUE)
             if value is not None:
-                if (name := dtype_name(value.dtype)) not in results.dtypes:
-                    results.dtypes.append(name)
+                self.note_dtype(value.dtype)
                 if value.requires_grad and not call.eager:
                     results.attached.setdefault(VALUE, []).append(position)
             return
@@ -42,6 +41,10 @@ class Collector:
             self._put(position, key, _array(value), stack)
             if call.kind == LAYER and value.requires_grad:
                 results.attached.setdefault(key, []).append(position)
+
+    def note_dtype(self, dtype: torch.dtype) -> None:
+        if (name := dtype_name(dtype)) not in self.results.dtypes:
+            self.results.dtypes.append(name)
 
     def add_redone(self, position: int, output: Output) -> None:
         values = {VALUE: np.array(output.tree)} if self._call.kind == LOSS else output.values
@@ -75,9 +78,7 @@ class Collector:
 
     def finish(self) -> Results:
         results = self.results
-        for key, filled in self._filled.items():
-            if len(filled) < self._count:
-                results.rows[key][np.setdiff1d(np.arange(self._count), filled)] = 0
+        self._zero_unfilled(range(self._count))
         for key, pieces in self._sparse.items():
             total = torch.sparse_coo_tensor(
                 torch.cat([piece._indices() for piece in pieces], 1),
@@ -91,6 +92,11 @@ class Collector:
                 results.sums[key] = [to_array(total.indices()), to_array(total.values())]
         results.sums.update({key: to_array(total) for key, total in self._sums.items()})
         return results
+
+    def _zero_unfilled(self, positions: Sequence[int]) -> None:
+        for key, filled in self._filled.items():
+            if len(filled) < len(positions):
+                self.results.rows[key][np.setdiff1d(positions, filled)] = 0
 
     def _add_to_sum(self, key: str, gradient: torch.Tensor) -> None:
         if gradient.is_sparse:
@@ -135,9 +141,7 @@ class TableCollector(Collector):
 
     def finish(self) -> Results:
         results = self.results
-        for key, filled in self._filled.items():
-            if len(filled) < len(self._claimed):
-                results.rows[key][np.setdiff1d(self._claimed, filled)] = 0
+        self._zero_unfilled(self._claimed)
         results.reached = [key for key, filled in self._filled.items() if filled]
         results.outputs, results.rows = [], {}
         return results

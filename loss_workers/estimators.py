@@ -3,6 +3,7 @@
 A sample's evaluations are dealt out to `pieces` units of work, whose gradients add up.
 """
 
+import itertools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -39,7 +40,8 @@ class _Point:
         self._sample = sample
         self._like = {key: sample.arrays[key] for key in sample.trainable()}
         reals = _reals(self._like)
-        self._ends = np.cumsum([len(real) for real in reals])[:-1]
+        edges = itertools.accumulate(map(len, reals), initial=0)
+        self._slices = list(itertools.starmap(slice, itertools.pairwise(edges)))
         self.at = np.concatenate(reals, dtype=np.float64)
         self.rounding = max(float(np.finfo(real.dtype).eps) for real in reals)
         self.steps: Array
@@ -47,7 +49,7 @@ class _Point:
         if eps is not None:
             self.steps = self.widest = np.full(len(self.at), eps)
             return
-        sizes = [np.nan_to_num(np.abs(real, dtype=np.float64), posinf=0) for real in reals]
+        sizes = [np.where(np.isfinite(real), np.abs(real, dtype=np.float64), 0) for real in reals]
         own, usual = np.concatenate(sizes), np.concatenate(list(map(_among_neighbours, sizes)))
         # A rate of 0.001 beside a mass of 1000 needs its own step. Where all move together,
         # though, a short step would divide the others' effects, and drown in them.
@@ -58,10 +60,9 @@ class _Point:
         self.widest = relative * np.maximum(usual, 1)
 
     def shaped(self, vector: Array) -> dict[str, Array]:
-        pieces = zip(self._like.items(), np.split(vector, self._ends), strict=True)
         return {
-            key: piece.astype(like.real.dtype).view(like.dtype).reshape(like.shape)
-            for (key, like), piece in pieces
+            key: vector[own].astype(like.real.dtype).view(like.dtype).reshape(like.shape)
+            for (key, like), own in zip(self._like.items(), self._slices, strict=True)
         }
 
     def move(self, where: Array | slice, offsets: Array) -> Array:
@@ -81,7 +82,8 @@ def _reals(arrays: dict[str, Array]) -> list[Array]:
 def _among_neighbours(sizes: Array) -> Array:
     """Each coordinate's own size; but one that may be small by chance takes the median."""
     nonzero = sizes[sizes > 0]
-    typical = np.quantile(nonzero, 0.5, method="lower") if len(nonzero) else 1.0
+    middle = (len(nonzero) - 1) // 2
+    typical = np.partition(nonzero, middle)[middle] if len(nonzero) else 1.0
     scale: Array = np.maximum(sizes, typical)
     return scale
 

@@ -1,4 +1,4 @@
-"""The one mechanism behind every call and every derivative: evaluate fn over a chunk's samples."""
+"""Evaluates fn over a chunk's samples, for every kind of call and every derivative."""
 
 import os
 import time
@@ -91,9 +91,11 @@ class _Run:
         self._spans: Iterable[tuple[int, int]] = [(0, count)]
         if samples.claim and space and (memory := loaded.session.owner.memory):
             self._table = Table(space.block, count, {k: samples.rows[k] for k in call.trainable})
-            collector = TableCollector(call, self._table)
-            self._spans = collector.claiming(self._table.claims(samples.claim, memory.descriptor))
-        self._collector = collector if self._table else Collector(call, count, samples.rows, space)
+            claims = self._table.claims(samples.claim, memory.descriptor)
+            self._collector: Collector = (collector := TableCollector(call, self._table))
+            self._spans = collector.claiming(claims)
+        else:
+            self._collector = Collector(call, count, samples.rows, space)
         slots = loaded.values.slots
         self._shared = {key: slots[key].value for key in call.trainable if key in slots}
         self._cotangents = {key: loaded.session.read(part) for key, part in call.cotangents.items()}
@@ -106,8 +108,10 @@ class _Run:
         results.kept = call.keep
         if sweep.suits(self._loaded, samples):
             return self._sweep()
-        # A table is left to the trainer, which then sends ordinary chunks.
-        for unit in range(samples.start, samples.start if self._table else samples.stop):
+        if self._table:
+            # The trainer finds it untouched, and sends ordinary chunks.
+            return self._collector.finish(), 0
+        for unit in range(samples.start, samples.stop):
             if board.cancelled() or (results.failures and not call.skip):
                 break
             if unit in omit:

@@ -126,7 +126,7 @@ class Session:
         self.parts: dict[int, Payload] = {}
         self.programs: dict[int | None, Program] = {}
         self.handles: dict[int, Handle] = {}
-        self.ungrouped: set[int | None] = set()  # programs whose backward is random
+        self.ungrouped: set[int | None] = set()  # their samples cannot share a backward pass
         self._calls: dict[int, tuple[Call, Values, dict[int, Any]]] = {}
 
     def read(self, part: int) -> Any:

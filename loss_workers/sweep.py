@@ -15,7 +15,7 @@ import torch
 from ..protocol import seeding
 from ..protocol.codec import Array
 from ..protocol.messages import SEVERAL_SAMPLES
-from ..protocol.tensors import dtype_name, to_array, to_tensor
+from ..protocol.tensors import to_array, to_tensor
 from ..protocol.work import RETURNED, VALUE, Samples, is_dense_loss
 from .board import Board, Dismissed
 from .by_hand import as_returned
@@ -56,11 +56,12 @@ class Sweep:
         if self._loaded.call.source == RETURNED:
             self._with_returned_gradients(spans)
             return
-        size = self._group_size()
         for start, stop in spans:
+            size = self._group_size()
             for first in range(start, stop, size):
                 last = min(stop, first + size)
                 if not self._with_autograd(first, last):
+                    self._loaded.session.ungrouped.add(self._loaded.call.program)
                     self.ran -= last - first
                     for alone in range(first, last):
                         self._with_autograd(alone, alone + 1)
@@ -138,8 +139,7 @@ class Sweep:
         for position, value in enumerate(self._evaluate(first, columns), first):
             if type(value) is torch.Tensor and not value.ndim and value.dtype in _FLOATS:
                 results.outputs[position] = value.item()
-                if (name := dtype_name(value.dtype)) not in results.dtypes:
-                    results.dtypes.append(name)
+                collector.note_dtype(value.dtype)
             else:
                 output = take_apart(call, value)
                 collector.add_output(position, output)
@@ -176,11 +176,8 @@ class Sweep:
             if together and not isinstance(error, (Dismissed, KeyboardInterrupt)):
                 return None
             raise
-        if together and seeding.drawn_since_mark():
-            # A random backward must continue its own sample's stream.
-            self._loaded.session.ungrouped.add(self._loaded.call.program)
-            return None
-        return gradients
+        # A random backward must continue its own sample's stream.
+        return None if together and seeding.drawn_since_mark() else gradients
 
 
 def _copies(rows: Array, dtype: str | None) -> Iterable[Any]:

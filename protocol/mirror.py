@@ -116,11 +116,14 @@ def function(code: bytes, module: Any, cells: tuple[types.CellType, ...] | None)
 
 
 def fill_function(target: types.FunctionType, state: tuple[Any, ...]) -> None:
-    attributes, module, values = state
+    attributes, module, values, absent = state
     for name, value in attributes.items():
         setattr(target, name, value)
     if values:
         set_globals(module, values)
+    if absent:
+        # An earlier program may have sent what has since been deleted.
+        unset_globals(module, absent)
 
 
 def cached_function(target: Callable[..., Any], maxsize: int | None, typed: bool) -> Any:

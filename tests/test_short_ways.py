@@ -1,6 +1,7 @@
 """The ways that small, repeated and large calls are sped up must change no result."""
 
 import functools
+import multiprocessing
 import random
 import sys
 import types
@@ -12,6 +13,7 @@ from mishaps import once, segfault, sigkill
 from torch.testing import assert_close
 
 import lossfleet
+from lossfleet.gpu_side import repeats
 
 assert_equal = functools.partial(assert_close, rtol=0, atol=0)
 COUNT, VICTIM = 48, 29
@@ -133,6 +135,21 @@ def test_crash_in_a_groups_backward_names_its_sample(request, kind):
     assert caught.value.index == VICTIM
 
 
+def test_samples_that_cannot_share_a_backward_pass_stop_trying(fleet, tmp_path):
+    scratch, log = functools.cache(lambda: torch.empty(5)), str(tmp_path / "log")
+
+    def fn(x):
+        with open(log, "a") as file:
+            file.write(".")
+        return (x * scratch().copy_(x.detach())).sum()
+
+    x = torch.randn(COUNT, 5)
+    criterion = fleet.loss(fn, reduction="none")
+    for _ in range(12):
+        assert_equal(run(criterion, x)[1], x)
+    assert (tmp_path / "log").stat().st_size < 18 * COUNT
+
+
 def test_death_in_a_groups_backward_leaves_gradients_unchanged(local, tmp_path):
     fn, x = in_backward(once(tmp_path / "died", sigkill)), marked_batch()
     assert_equal(run(warmed(local, fn, torch.rand(COUNT, 5)), x)[1], 8 * x)
@@ -184,6 +201,40 @@ def test_repeated_call_sees_cells_modules_and_containers_change(fleet, monkeypat
         assert_equal(run(criterion, x), run(in_a_loop(fn), x))
 
 
+@pytest.mark.parametrize("earlier_calls", [0, 1])
+def test_global_that_is_set_while_a_call_is_planned_reaches_the_next(
+    fleet, monkeypatch, earlier_calls
+):
+    criterion, x, plan = fleet.loss(scaled, reduction="none"), torch.randn(4, 3), repeats.Plan
+    for _ in range(earlier_calls):
+        run(criterion, x)
+    with monkeypatch.context() as patch:
+        # As another thread would, just after the code has been pickled.
+        meddle = functools.partial(monkeypatch.setitem, globals(), "SCALE", 3.0)
+        patch.setattr(repeats, "Plan", lambda *arguments: (plan(*arguments), meddle())[0])
+        run(criterion, x)
+    assert SCALE == 3
+    assert_equal(run(criterion, x), run(in_a_loop(scaled), x))
+
+
+def test_deleted_global_is_gone_on_the_workers_too(fleet, monkeypatch):
+    x = torch.randn(8, 3)
+    with monkeypatch.context() as patch:
+        patch.setitem(globals(), "abs", torch.sin)
+        criterion = warmed(fleet, lambda x: abs(x).sum(), x)
+    assert_equal(run(criterion, x), run(in_a_loop(criterion.fn), x))
+
+
+@pytest.mark.slow
+def test_repeated_call_of_an_installed_numba_closure_keeps_its_array(local):
+    import numba
+
+    installed = {"__name__": "numpy"}
+    exec("def make(weights): return lambda x: x[0] * weights[0]", installed)
+    task = local.task(numba.njit(installed["make"](np.array([3.0]))), numpy=True)
+    assert [task(torch.ones(2, 1)) for _ in range(4)] == [[3, 3]] * 4
+
+
 def test_repeated_call_tells_equal_keywords_apart(fleet):
     task = fleet.task(lambda x, value: repr(value))
     for value in (1, 1, True, 1.0, 0.0, 0.0, -0.0, "1"):
@@ -219,6 +270,17 @@ def test_large_gradient_is_scaled_once_and_never_overwritten(local, reduction, r
             held.append((torch.autograd.grad(loss, x, upstream, again)[0], 2 * x.detach() * factor))
     for found, expected in held:
         assert_equal(found, expected)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_forked_child_has_its_own_copy_of_a_large_gradient(local):
+    x = torch.rand(8, 300_000)
+    gradient = run(warmed(local, lambda x: x.square().sum(), x), x)[1]
+    child = multiprocessing.get_context("fork").Process(target=gradient.numpy().fill, args=[0])
+    child.start()
+    child.join()
+    assert child.exitcode == 0
+    assert_equal(gradient, 2 * x)
 
 
 def test_large_gradient_of_a_layer_and_of_skipped_samples(local):

@@ -153,7 +153,8 @@ class Watched(torch.nn.Module):
         return x.sin().sum()
 
 
-def test_module_that_needs_watching_falls_back_on_chunks(local):
+def test_module_that_needs_watching_takes_no_table(local, monkeypatch):
+    monkeypatch.delattr(TableTrip, "set_table")
     criterion, x = local.loss(Watched(), reduction="none"), harmless()
     for _ in range(5):
         assert_same(criterion(x), loop(Watched(), x), [x])
