@@ -3,7 +3,7 @@
 from ..protocol import work
 from ..protocol.errors import SampleError, SampleTimeoutError, WorkerCrashError
 from ..protocol.messages import CRASH, GONE, TIMEOUT
-from ..protocol.work import UNLOADABLE, WORKER_HAS, Call
+from ..protocol.work import LAYER, UNLOADABLE, WORKER_HAS, Call
 from .scheduler import Failure
 
 
@@ -15,6 +15,7 @@ def error_for(
     when = " in backward" if call.order else ""
     sample, text = f"sample {index}", failure.text
     times = f"{retries + 1} times" if retries else "once"
+    skip = "" if call.skip or call.kind == LAYER else ', or pass on_error="skip"'
     if node and WORKER_HAS in text:
         text += f" The trainer has {work.versions()}."
     if failure.how == UNLOADABLE:
@@ -24,7 +25,7 @@ def error_for(
     if failure.how == TIMEOUT:
         return SampleTimeoutError(
             f"{sample} ran for longer than timeout={call.timeout} seconds{when}{where}. "
-            'Raise the timeout, or pass on_error="skip".',
+            f"Raise the timeout{skip}.",
             index,
         )
     if failure.how == GONE:
@@ -40,7 +41,7 @@ def error_for(
     if failure.how == CRASH:
         return WorkerCrashError(
             f"{sample} killed its worker {times}{when}{where}: {text}. Run it with "
-            'Fleet(workers=0) under a debugger, or pass on_error="skip".',
+            f"Fleet(workers=0) under a debugger{skip}.",
             index,
         )
     return SampleError(f"{sample} failed{when}{where}: {text}", index)

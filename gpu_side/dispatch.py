@@ -141,6 +141,7 @@ class Dispatcher:
             results, failures = Results(), []
         block = Block(start, stop, results, host, message.worker)
         self._record(flight, message, block)
+        flight.trip.warnings += results.warnings
         stops_early = any(how == UNLOADABLE or not sent.job.skip for _, how, _ in failures)
         if message.samples < flight.trip.owed(sent.span, sent.omit) and not stops_early:
             # A node that took this trainer for dead cut it short. Its zeros are no gradients.

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import torch
 
+from ..protocol import system
 from ..protocol.cores import default_workers
 from ..protocol.errors import FleetError
 from ..protocol.memory import Arena
@@ -61,6 +62,7 @@ class Fleet:
 
             self._adopt(InlineEngine(threads), retries)
             return
+        system.fill_standard_descriptors()
         arena = Arena()
         engine = Engine(lambda poller: LocalTransport(poller, count, threads, arena), arena)
         self._adopt(engine, retries)

@@ -71,6 +71,7 @@ class InlineEngine:
         chunk = Chunk(sent.chunk, trip.description.id, trip.needs, parts, [], body)
         ran, reply = evaluate(self._sessions.receive(chunk), chunk, Board(), errors.append)
         results = work.read_results(codec.decode(reply))
+        trip.warnings += results.warnings
         counts = self.records.node(None)
         counts["chunks"] += 1
         counts["samples"] += ran

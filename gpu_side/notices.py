@@ -1,10 +1,10 @@
 """Warnings for the user, attributed to their line rather than to ours."""
 
-import builtins
+import functools
 import sys
 import warnings
 from collections.abc import Iterable
-from types import FrameType
+from types import FrameType, FunctionType
 from typing import Any
 
 _NOT_THE_USER = (__name__.partition(".")[0], "torch")
@@ -21,8 +21,25 @@ def warn(message: str) -> None:
 
 def relay(caught: Iterable[list[Any]]) -> None:
     """Repeats each of the workers' warnings once, through the trainer's own filters."""
-    for name, text, file, line in dict.fromkeys(map(tuple, caught)):
-        category = getattr(builtins, name, None)
-        if not (isinstance(category, type) and issubclass(category, Warning)):
-            category = UserWarning
-        warnings.warn_explicit(text, category, file, line, registry=_SHOWN)
+    for ancestry, text, file, line in dict.fromkeys(map(tuple, caught)):
+        warnings.warn_explicit(text, _category(ancestry), file, line, _module_of(file), _SHOWN)
+
+
+def _category(ancestry: str) -> type[Warning]:
+    """The nearest class that is loaded here and needs only a text. A reply imports nothing."""
+    for name in ancestry.split():
+        module, _, attribute = name.partition(":")
+        found = getattr(sys.modules.get(module), "__dict__", {}).get(attribute)
+        if isinstance(found, type) and issubclass(found, Warning):
+            methods = (getattr(found, method) for method in ("__new__", "__init__", "__str__"))
+            if FunctionType not in map(type, methods):
+                return found
+    return UserWarning
+
+
+@functools.lru_cache(256)
+def _module_of(file: str) -> str:
+    for name, module in sys.modules.copy().items():
+        if getattr(module, "__dict__", {}).get("__file__") == file:
+            return name
+    return file.removesuffix(".py")

@@ -130,7 +130,6 @@ class Replies:
         for start, stop, results, *_ in self.blocks:
             joined.dtypes += results.dtypes
             joined.buffers += results.buffers
-            joined.warnings += results.warnings
             for position in range(stop - start):
                 index, piece = divmod(start + position, pieces)
                 if index in failed:

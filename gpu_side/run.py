@@ -188,12 +188,12 @@ class Run:
 
     def _replies(self, trip: Trip) -> Replies:
         self.wait(trip, None)
+        notices.relay(trip.warnings)
         if trip.failure:
             raise trip.failure
         replies = trip.replies
         if trip.call.pieces > 1 and replies.blocks[-1].stop == trip.units:
             replies.join_pieces(trip.call.pieces, set(trip.skipped))
-        notices.relay(entry for block in replies.blocks for entry in block.results.warnings)
         self.skipped = self.skipped | trip.skipped
         if trip.skipped:
             self._report_skipped(trip.skipped)

@@ -61,7 +61,6 @@ class TableTrip(Trip):
             return
         merged, results = self._merged, block.results
         merged.dtypes += results.dtypes
-        merged.warnings += results.warnings
         for key in results.reached:
             merged.rows[key] = self._table.gradients[key]
 

@@ -40,6 +40,7 @@ class Trip:
         self.units = job.spans[-1].stop
         self.replies = Replies(job.fixed)
         self.skipped: dict[int, SampleError] = {}
+        self.warnings: list[list[Any]] = []  # of failed chunks too, which they may explain
         self.parts = list(parts)
         self.began, self.finished_units = time.monotonic(), 0
         # The shared memory that a reply is offered, for the chunk and for each unit.

@@ -40,8 +40,7 @@ class Board:
         """False if the chunk has been cancelled."""
         cells = self._cells
         cells[_SAMPLE] = sample
-        if timeout is not None:
-            cells[_DEADLINE] = time.monotonic_ns() + int(min(timeout, 1e9) * 1e9)
+        cells[_DEADLINE] = time.monotonic_ns() + int(min(timeout, 1e9) * 1e9) if timeout else 0
         return not cells[_CANCELLED] == cells[_CHUNK] != 0
 
     def end(self) -> None:

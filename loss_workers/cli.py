@@ -14,7 +14,7 @@ from pathlib import Path
 
 import click
 
-from ..protocol import addresses, keys
+from ..protocol import addresses, keys, system
 from ..protocol.cores import default_workers
 from ..protocol.errors import FleetError
 from ..protocol.work import IMPORT_NAME
@@ -74,6 +74,7 @@ def serve(
     """
     from .node import Node
 
+    system.fill_standard_descriptors()
     logging.basicConfig(format="%(asctime)s %(message)s")
     for name in only:
         if not re.fullmatch(IMPORT_NAME, name):

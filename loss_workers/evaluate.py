@@ -39,9 +39,8 @@ def evaluate(
     seen: dict[tuple[Any, ...], None] = {}
 
     def remember(text: Any, category: type[Warning], file: str, line: int, *_: Any) -> None:
-        builtin = next(kind for kind in category.__mro__ if kind.__module__ == "builtins")
         if len(seen) < _MOST_WARNINGS:
-            seen[builtin.__name__, str(text), file, line] = None
+            seen[_ancestry(category), str(text), file, line] = None
 
     with warnings.catch_warnings():
         # The trainer's filters decide what is shown.
@@ -66,6 +65,10 @@ def evaluate(
             results = Results(failures=[[0, UNLOADABLE, text]])
     results.warnings = list(map(list, seen))
     return ran, codec.encode(work.as_list(results), space)
+
+
+def _ancestry(category: type) -> str:
+    return " ".join(f"{kind.__module__}:{kind.__name__}" for kind in category.__mro__)
 
 
 def _pass_on_interruption(session: Session, error: BaseException) -> None:
@@ -155,7 +158,7 @@ class _Run:
     def _one(self, unit: int) -> None:
         """Adds nothing to the results unless the whole unit succeeds."""
         call, loaded, collector = self._call, self._loaded, self._collector
-        self._begin(unit)
+        self._board.begin(unit, None)
         index, piece = divmod(unit, call.pieces)
         position = unit - self._samples.start
         sample = Sample(loaded, self._samples, index)
@@ -167,7 +170,11 @@ class _Run:
             return
         fresh = forward is None and piece == 0
         if fresh:
-            forward = Forward(self._run(sample), sample.leaves | self._shared)
+            forward = Forward(self._run(sample, unit), sample.leaves | self._shared)
+        if call.order:
+            # Backward has the whole timeout, even if a death made it repeat the forward.
+            self._check_time()
+            self._board.begin(unit, call.timeout)
         touched = fresh and self._touched_buffers
         buffers = loaded.watch.buffers() if touched and unit == 0 and not call.order else None
         found: Gradients = {}
@@ -196,9 +203,12 @@ class _Run:
         if self._touched_buffers:
             loaded.watch.restore()
 
-    def _run(self, sample: Sample) -> Output:
+    def _run(self, sample: Sample, unit: int) -> Output:
         loaded, call = self._loaded, self._call
+        # Off the clock: unpickling a sample may import its package.
+        self._board.begin(unit, None)
         arguments = sample.build()
+        self._board.begin(unit, call.timeout)
         seeding.seed(sample.seed, sample.index, 0)
         returned = loaded.fn(*arguments, **loaded.keywords)
         self._leave_if_forked()
@@ -210,8 +220,7 @@ class _Run:
         if self._board.cancelled():
             raise Complaint("the call was cancelled.")
         self._loaded.watch.restore()
-        self._begin(unit)
-        return self._run(sample)
+        return self._run(sample, unit)
 
     def _cotangents_of(self, sample: Sample) -> Cotangents:
         found: Cotangents = [{} for _ in range(self._call.order)]
@@ -220,9 +229,6 @@ class _Run:
             if colon:
                 found[int(order) - 1][weighed] = array
         return found
-
-    def _begin(self, unit: int) -> None:
-        self._board.begin(unit, self._call.timeout)
 
     def _check_time(self) -> None:
         if self._call.timeout is not None and self._board.overdue(time.monotonic_ns()):

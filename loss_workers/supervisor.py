@@ -203,6 +203,7 @@ def _watching_owner(orders: Orders) -> Iterator[None]:
 
 
 def main(fields: dict[str, Any]) -> NoReturn:
+    system.fill_standard_descriptors()
     orders = Orders(**fields)
     channel = Connection(orders.channel)
     for descriptor in (orders.channel, orders.memory):

@@ -5,6 +5,7 @@ may still be read or written, by either side, must be kept alive in the trainer.
 """
 
 import collections
+import functools
 import mmap
 import os
 import threading
@@ -65,33 +66,46 @@ class Arena(SharedFile):
         weakref.finalize(self, os.close, self.descriptor)
         self._lock = threading.Lock()
         self._size = self._used = 0
-        # By block size. A block comes back from any thread at any time, so without the lock.
-        self._warm: dict[int, collections.deque[tuple[int, float]]] = {}
+        self._leases: dict[int, weakref.ref[Array]] = {}
+        # A block comes back from any thread at any time, so without the lock.
+        self._returned: dict[tuple[int, int], object] = {}
+        # Free blocks, by their size.
+        self._warm: dict[int, collections.deque[tuple[int, float]]] = collections.defaultdict(
+            collections.deque
+        )
         self._cold: dict[int, list[int]] = collections.defaultdict(list)
 
     def allocate(self, size: int) -> Array:
         block = max(_SMALLEST_BLOCK, 1 << (size - 1).bit_length())
         with self._lock:
-            warm = self._warm.setdefault(block, collections.deque())
-            if warm:
+            self._collect()
+            if warm := self._warm[block]:
                 offset = warm.pop()[0]
             elif self._cold[block]:
                 offset = self._cold[block].pop()
             else:
                 offset = self._extend(block)
             array = self.window(offset, size)
-        weakref.finalize(array, lambda: warm.append((offset, time.monotonic()))).atexit = False
+            # No Python code: Ctrl-C would be lost if it struck there.
+            give_back = functools.partial(self._returned.__setitem__, (block, offset))
+            self._leases[offset] = weakref.ref(array, give_back)
         return array
 
     def trim(self, now: float) -> None:
         """Gives back the pages of blocks that have been free for a while."""
         with self._lock:
+            self._collect()
             for block, warm in self._warm.items():
                 while warm and warm[0][1] < now - _IDLE_SECONDS:
                     offset = warm.popleft()[0]
                     self.window(offset, block)
                     system.release_pages(self._mappings[-1][1], offset, block)
                     self._cold[block].append(offset)
+
+    def _collect(self) -> None:
+        for block, offset in self._returned.copy():
+            del self._returned[block, offset]
+            self._warm[block].append((offset, time.monotonic()))
 
     def _extend(self, block: int) -> int:
         offset = self._used

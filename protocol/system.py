@@ -21,6 +21,13 @@ def _linux() -> bool:
     return sys.platform == "linux" and os.environ.get("LOSSFLEET_PORTABLE") != "1"
 
 
+def fill_standard_descriptors() -> None:
+    """A daemon may have closed 0, 1 or 2, and prints would go to whatever is opened next."""
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(descriptor, True)
+    os.close(descriptor)
+
+
 def anonymous_file() -> int:
     """A descriptor for shared memory. It has no name, so it cannot leak or fill /dev/shm."""
     if _linux():

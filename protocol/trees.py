@@ -54,25 +54,26 @@ def lift(
     leaf: Callable[[Any], Tree],
     kind: Callable[[type], Tree] | None = None,
     scalars: frozenset[type] = SCALARS,
-    depth: int = 1,
+    within: tuple[int, ...] = (),
 ) -> Tree:
     """Describes `value`. `leaf` describes whatever is neither one of `scalars` nor a container.
 
     `kind` describes a named tuple's class. Without it no class can travel, so subclasses of the
-    containers are taken as the containers that they are.
+    containers are taken as the containers that they are. `within` has the ids of those around it.
     """
     cls = type(value)
     if cls in scalars:
         return value
     if not isinstance(value, (list, tuple, dict)):
         return leaf(value)
-    if depth > MAX_DEPTH:
+    if len(within) >= MAX_DEPTH or id(value) in within:
         raise TooDeep
 
     def each(items: Any, scalars: frozenset[type] = scalars) -> list[Tree]:
         if scalars.issuperset(map(type, items)):
             return list(items)
-        return [lift(item, leaf, kind, scalars, depth + 1) for item in items]
+        inside = (*within, id(value))
+        return [lift(item, leaf, kind, scalars, inside) for item in items]
 
     if fields := fields_of(value):
         return [NAMED, each(value), list(fields), kind and kind(cls), cls.__name__]

@@ -141,7 +141,7 @@ class Results:
     # What sample 0 left in shared buffers: [key, array], or [[module, name], array] if rebound.
     buffers: list[list[Any]] = field(default_factory=list)
     failures: list[list[Any]] = field(default_factory=list)  # [unit, how, text]
-    warnings: list[list[Any]] = field(default_factory=list)  # [category, text, file, line]
+    warnings: list[list[Any]] = field(default_factory=list)  # [its classes, text, file, line]
     kept: bool = False
     # The sum of the units' running times, and of their squares.
     seconds: float = 0.0

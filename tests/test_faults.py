@@ -1,15 +1,18 @@
 """Workers die, hang and misbehave. A call gives what the plain loop gives, or names the sample."""
 
 import asyncio
+import gc
 import logging
 import multiprocessing
 import os
+import re
 import shutil
 import signal
 import subprocess
 import sys
 import time
 import warnings
+import weakref
 from concurrent.futures import CancelledError
 from typing import NamedTuple
 
@@ -41,7 +44,7 @@ from mishaps import (
 import lossfleet
 from lossfleet import FleetError, SampleError, SampleTimeoutError, WorkerCrashError
 from lossfleet.gpu_side.trip import Trip
-from lossfleet.protocol import messages
+from lossfleet.protocol import messages, trees
 
 
 @pytest.fixture(params=["local", "remote"])
@@ -235,6 +238,30 @@ def test_time_in_the_queue_or_loading_does_not_count_toward_the_timeout(fleet):
     assert task(range(24), state=slow_start) == list(range(24))
 
 
+class SlowToLoad:
+    def __reduce__(self):
+        return time.sleep, (0.7,)
+
+
+def test_unpickling_a_sample_does_not_count_toward_the_timeout(fleet):
+    assert fleet.task(repr, timeout=0.5)([SlowToLoad()]) == ["None"]
+
+
+@pytest.mark.slow
+def test_backward_that_must_repeat_its_forward_keeps_its_whole_timeout(local):
+    def slow_both_ways(x):
+        time.sleep(1.1)
+        y = x * 2
+        y.register_hook(lambda _: time.sleep(1.1))
+        return y
+
+    x = torch.ones(2, requires_grad=True)
+    y = local.layer(slow_both_ways, timeout=2)(x)
+    kill_workers(supervisor_of(local))
+    y.sum().backward()
+    assert x.grad.tolist() == [2, 2]
+
+
 def test_death_on_loading_gives_one_error_and_few_restarts(fleet):
     before = fleet.stats()["restarts"]
     task = fleet.task(lambda n, state: n, on_error="skip")
@@ -361,6 +388,56 @@ def with_a_fork(n):
 @pytest.mark.parametrize("fn", [with_an_alarm, with_a_pool, with_a_command, with_a_fork])
 def test_fn_may_use_signals_and_processes(fleet, fn):
     assert fleet.task(fn, timeout=30)(range(4)) == list(range(4))
+
+
+class Unconverged(RuntimeWarning):
+    pass
+
+
+class Counted(Unconverged):
+    def __init__(self, done, wanted):
+        super().__init__(f"{done} of {wanted}")
+
+
+@pytest.mark.parametrize("match", [{"category": Unconverged}, {"module": __name__}])
+def test_trainers_filters_know_a_warnings_class_and_module(fleet, match):
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", **match)
+        with pytest.raises(Unconverged, match="3 of 9"):
+            fleet.map(lambda _: warnings.warn(Counted(3, 9), stacklevel=1), [0])
+
+
+def test_warnings_of_a_call_that_fails_still_arrive(fleet):
+    with pytest.warns(UserWarning, match="singular"), pytest.raises(SampleError):
+        fleet.map(lambda n: warnings.warn("singular", stacklevel=1) or 1 / n, [0])
+
+
+def test_no_python_finalizer_can_swallow_an_interrupt_in_a_call(local):
+    layer, weights = local.layer(lambda x, w: x @ w), torch.randn(20_000, 3, requires_grad=True)
+    x, finalizers = torch.randn(4, 20_000, requires_grad=True), []
+
+    def watch(frame, event, _):
+        code = frame.f_code
+        if event == "call" and (code.co_name == "__del__" or code.co_filename == weakref.__file__):
+            finalizers.append(code.co_qualname)
+
+    layer(x, w=weights * 1).sum().backward()
+    gc.collect()
+    sys.setprofile(watch)
+    try:
+        for scale in range(2, 6):
+            layer(x, w=weights * scale).sum().backward()
+    finally:
+        sys.setprofile(None)
+    assert not [name for name in finalizers if re.search("__del__|remove|__call__", name)]
+
+
+def test_structure_that_contains_itself_is_walked_once():
+    visits, cycle = [], [object()]
+    cycle.append(cycle)
+    with pytest.raises(ValueError, match="contains itself"):
+        trees.lift(cycle, visits.append)
+    assert len(visits) == 1
 
 
 def test_warning_of_every_sample_reaches_the_trainer_once(fleet):

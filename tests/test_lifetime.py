@@ -18,8 +18,9 @@ from mishaps import running, until
 pytestmark = pytest.mark.slow
 
 PRELUDE = """
-import os, sys, time, torch, lossfleet
+import os, sys, time, warnings, torch, lossfleet
 from mishaps import *
+warnings.filterwarnings("ignore", "This process .* is multi-threaded")
 torch.set_num_threads(1)
 def say(*words):
     print(*words, flush=True)
@@ -73,12 +74,25 @@ def output_of(process):
     return output
 
 
+@pytest.mark.parametrize("closed", ["<&-", ">&-", "2>&-", "<&- >&- 2>&-"])
+def test_prints_to_a_closed_stream_leave_the_batch_alone(trainer, closed):
+    source = """
+        def noisy(x):
+            for descriptor in (1, 2):
+                os.write(descriptor, b"." * 1000)
+            return x.square().sum()
+        x = torch.randn(8, 20_000, requires_grad=True)
+        lossfleet.Fleet(2).loss(noisy, reduction="sum")(x).backward()
+        assert torch.equal(x.grad, 2 * x)
+    """
+    process = trainer(source, ["sh", "-c", f'exec "$0" "$1" {closed}'])
+    assert process.wait() == 0, process.errors()
+
+
 def test_ctrl_c_at_random_moments_leaves_the_fleet_right_and_quiet(trainer):
     process = trainer("""
         import signal
-        # A shell starts background jobs with it ignored.
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-        # Python drops an interrupt that lands in a finalizer, and a user presses again.
+        # Python drops an interrupt that lands in any library's finalizer, and a user presses again.
         sys.unraisablehook = lambda _: signal.setitimer(signal.ITIMER_REAL, 0.01)
         signal.signal(signal.SIGALRM, signal.default_int_handler)
         fleet = lossfleet.Fleet(2)
@@ -172,7 +186,7 @@ def test_nothing_outlives_a_trainer_killed_while_its_workers_import(trainer, scr
 
 def test_forks_before_and_after_the_fleet_leave_it_working(trainer):
     process = trainer("""
-        import gc, warnings
+        import gc, multiprocessing
         from torch.utils.data import DataLoader
         warnings.simplefilter("ignore")
         def loader(**options):
@@ -189,6 +203,9 @@ def test_forks_before_and_after_the_fleet_leave_it_working(trainer):
             say("cannot be used in a forked child" in str(error))
         del early, each  # the child's exit would end the loader's workers
         gc.collect()
+        for left in multiprocessing.active_children():
+            left.terminate()
+            left.join()
         if not os.fork():
             fleet.close()
             del fleet
