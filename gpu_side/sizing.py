@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 # Holding back less work than this costs more in messages than it gains in balance.
-_WORTH_A_ROUND = 0.0015
+_WORTH_A_ROUND = 0.004
 # Bounds the work that a death wastes, and the wait of a new node or another call.
 _LONGEST_CHUNK = 0.5
 # Even samples that cost the same end at different times, since cores differ from moment to moment.

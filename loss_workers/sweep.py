@@ -128,13 +128,14 @@ class Sweep:
         """False if these samples must run again, one at a time."""
         call, collector = self._loaded.call, self._collector
         results, leaves, columns = collector.results, {}, list[Iterable[Any]]()
+        # The backward of `unbind_copy` would copy a lone sample's gradient once more.
+        alone, inputs = last - first == 1, self._samples.rows
+        where = first if alone else slice(first, last)
         for _, key, dtype in call.arguments:
-            tensor = to_tensor(self._samples.rows[key][first:last], dtype)
+            tensor = to_tensor(inputs[key][where, ...], dtype)
             if key in call.trainable:
                 leaves[key] = tensor.requires_grad_()
-            # The backward of `unbind_copy` would copy a lone sample's gradient once more.
-            alone = last - first == 1
-            columns.append([tensor.squeeze(0).clone()] if alone else _unbind_copy(tensor))
+            columns.append([tensor.clone()] if alone else _unbind_copy(tensor))
         seconds, squares, attached = results.seconds, results.squares, []
         for position, value in enumerate(self._evaluate(first, columns), first):
             if type(value) is torch.Tensor and not value.ndim and value.dtype in _FLOATS:
@@ -149,13 +150,13 @@ class Sweep:
         if self.position < last or not (attached and leaves):
             return True
         began, self.position = perf_counter(), first
-        gradients = self._backward(attached, leaves, last - first > 1)
+        gradients = self._backward(attached, leaves, not alone)
         if gradients is None:
             return False
         for key, gradient in gradients.items():
-            array = to_array(gradient.to_dense())
-            rows, filled = collector.rows(key, array.shape[1:], array.dtype)
-            rows[first:last] = array
+            array = to_array(gradient.to_dense() if gradient.is_sparse else gradient)
+            rows, filled = collector.rows(key, inputs[key].shape[1:], array.dtype)
+            rows[where] = array
             filled += range(first, last)
         # Each sample is charged for backward in proportion to its forward.
         factor = 1 + (perf_counter() - began) / max(1e-9, results.seconds - seconds)
