@@ -149,3 +149,11 @@ def test_idle_blocks_give_their_pages_back():
     assert os.fstat(arena.descriptor).st_blocks
     arena.trim(float("inf"))
     assert not os.fstat(arena.descriptor).st_blocks
+
+
+def test_structure_that_contains_itself_is_walked_once():
+    visits, cycle = [], [object()]
+    cycle.append(cycle)
+    with pytest.raises(ValueError, match="contains itself"):
+        trees.lift(cycle, visits.append)
+    assert len(visits) == 1

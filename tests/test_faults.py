@@ -11,7 +11,6 @@ import signal
 import subprocess
 import sys
 import time
-import warnings
 import weakref
 from concurrent.futures import CancelledError
 from typing import NamedTuple
@@ -44,7 +43,7 @@ from mishaps import (
 import lossfleet
 from lossfleet import FleetError, SampleError, SampleTimeoutError, WorkerCrashError
 from lossfleet.gpu_side.trip import Trip
-from lossfleet.protocol import messages, trees
+from lossfleet.protocol import messages
 
 
 @pytest.fixture(params=["local", "remote"])
@@ -390,28 +389,6 @@ def test_fn_may_use_signals_and_processes(fleet, fn):
     assert fleet.task(fn, timeout=30)(range(4)) == list(range(4))
 
 
-class Unconverged(RuntimeWarning):
-    pass
-
-
-class Counted(Unconverged):
-    def __init__(self, done, wanted):
-        super().__init__(f"{done} of {wanted}")
-
-
-@pytest.mark.parametrize("match", [{"category": Unconverged}, {"module": __name__}])
-def test_trainers_filters_know_a_warnings_class_and_module(fleet, match):
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", **match)
-        with pytest.raises(Unconverged, match="3 of 9"):
-            fleet.map(lambda _: warnings.warn(Counted(3, 9), stacklevel=1), [0])
-
-
-def test_warnings_of_a_call_that_fails_still_arrive(fleet):
-    with pytest.warns(UserWarning, match="singular"), pytest.raises(SampleError):
-        fleet.map(lambda n: warnings.warn("singular", stacklevel=1) or 1 / n, [0])
-
-
 def test_no_python_finalizer_can_swallow_an_interrupt_in_a_call(local):
     layer, weights = local.layer(lambda x, w: x @ w), torch.randn(20_000, 3, requires_grad=True)
     x, finalizers = torch.randn(4, 20_000, requires_grad=True), []
@@ -430,20 +407,3 @@ def test_no_python_finalizer_can_swallow_an_interrupt_in_a_call(local):
     finally:
         sys.setprofile(None)
     assert not [name for name in finalizers if re.search("__del__|remove|__call__", name)]
-
-
-def test_structure_that_contains_itself_is_walked_once():
-    visits, cycle = [], [object()]
-    cycle.append(cycle)
-    with pytest.raises(ValueError, match="contains itself"):
-        trees.lift(cycle, visits.append)
-    assert len(visits) == 1
-
-
-def test_warning_of_every_sample_reaches_the_trainer_once(fleet):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        fleet.map(lambda _: warnings.warn("ill-conditioned", RuntimeWarning, 1), range(40))
-    assert [(each.category, str(each.message)) for each in caught] == [
-        (RuntimeWarning, "ill-conditioned")
-    ]

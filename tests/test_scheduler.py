@@ -243,7 +243,7 @@ def test_cheap_samples_take_one_chunk_a_worker():
 
 
 def test_chunks_shrink_toward_the_end_of_a_call():
-    sizes, _ = once_warm([0.002] * 512, [1] * 4)
+    sizes, _ = once_warm([0.004] * 512, [1] * 4)
     assert sizes == sorted(sizes, reverse=True)
     assert sizes[0] > 10 * sizes[-1]
 
