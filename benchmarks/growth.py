@@ -34,7 +34,7 @@ def grow(small: Workload, big: Workload, options: Options) -> Growth:
             enter(team, Loss(), options)
         before, after = (_peak_mb(*side) for side in sides.values())
         entrants = {name: Entrant(team) for name, team in teams.items()}  # loaded and warm by now
-        return Growth(interleave(entrants, options.size(3, 1)), before, after)
+        return Growth(interleave(entrants, options.size(7, 1)), before, after)
 
 
 def _peak_mb(team: Team, workload: Workload) -> float:

@@ -8,6 +8,7 @@ import psutil
 import torch
 
 from . import losses, workloads
+from .calibration import sized
 from .contender import Lossfleet
 from .growth import grow
 from .processes import memory_mb
@@ -39,17 +40,29 @@ def _races(names: list[str], options: Options) -> Iterator[Result]:
     cases = {
         "layer": (
             "a sequential layer over 16 x 4 slices of about 2 ms, forward plus backward",
-            workloads.Layer(samples=16, shape=(4, size(36, 2), 8), target_shape=(4, 8)),
+            sized(
+                lambda n: workloads.Layer(samples=16, shape=(4, n, 8), target_shape=(4, 8)),
+                60,
+                64 * 2,
+                options,
+            ),
             85,
         ),
         "model": (
             "100,501 parameters, 64 ragged samples of about 3 ms, with Adam",
-            workloads.WholeModel(samples=size(64, 4)),
+            sized(
+                lambda n: workloads.WholeModel(samples=size(64, 4), length=n), 20, 64 * 3, options
+            ),
             80,
         ),
         "finite-differences": (
             "central differences for one sample of 32 numbers, about 2 ms an evaluation",
-            workloads.BlackBox(samples=1, shape=(32,), steps=size(7000, 10)),
+            sized(
+                lambda n: workloads.BlackBox(samples=1, shape=(32,), steps=n),
+                14_000,
+                65 * 2,
+                options,
+            ),
             85,
         ),
     }

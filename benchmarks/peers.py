@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from . import workloads
+from .calibration import sized
 from .processes import Team, idle_percent
 from .race import CONTENDERS, PROCESS_PEERS, ROUNDS, line_up, race, speed, standing
 from .results import Figure, Options, Result
@@ -47,12 +48,12 @@ def cases(options: Options) -> dict[str, Case]:
         "tiny-other": Case("128 samples of 4 x 8 floats", Loss(samples=128, shape=(4, 8)), 1.2),
         "fine": Case(
             "64 samples of about 0.15 ms in pure Python",
-            Integration(samples=64, median_steps=size(500, 10)),
+            sized(lambda n: Integration(samples=64, median_steps=n), 1000, 64 * 0.15, options),
             1.15,
         ),
         "skewed": Case(
-            "32 samples of log-normal cost, in pure Python",
-            Integration(median_steps=size(6000, 10), sigma=1),
+            "32 samples of log-normal cost, mean 2.5 ms, in pure Python",
+            sized(lambda n: Integration(median_steps=n, sigma=1), 10_000, 32 * 2.5, options),
             1.05,
         ),
         "sequential": Case(
@@ -62,12 +63,12 @@ def cases(options: Options) -> dict[str, Case]:
             "64 MiB in 32 samples, squared error by autograd",
             workloads.large(mebibytes),
             2,
-            rounds=5,
+            rounds=10,
         ),
         "large-returned": Case(
-            "large, with a returned gradient", workloads.large(mebibytes, **RETURNED), 2, rounds=5
+            "large, with a returned gradient", workloads.large(mebibytes, **RETURNED), 2, rounds=10
         ),
-        "large-other": Case("256 images of 3 x 64 x 64 and as many targets", images, 2, rounds=5),
+        "large-other": Case("256 images of 3 x 64 x 64 and as many targets", images, 2, rounds=10),
     }
 
 

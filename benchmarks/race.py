@@ -40,7 +40,7 @@ CONTENDERS: dict[str, type[Contender]] = {
     "ceiling": Ceiling,
 }
 
-ROUNDS = 8
+ROUNDS = 24
 TURN_SECONDS = 0.08  # timed, at least one step
 SETTLE_SECONDS = 0.03  # untimed, at least one step
 TRIAL_SECONDS = 0.3  # for each choice

@@ -6,6 +6,7 @@ contender sees the same values twice in a row.
 
 import abc
 import functools
+import math
 import statistics
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -197,6 +198,8 @@ class BlackBox(Workload):
 class WholeModel(Workload):
     """A recurrent model on ragged sequences, and one step of Adam."""
 
+    length: int = 10  # on average
+
     @functools.cached_property
     def model(self) -> losses.SequenceRegressor:
         return losses.SequenceRegressor()
@@ -215,7 +218,8 @@ class WholeModel(Workload):
         self.optimizer.zero_grad()
         order = torch.randperm(self.samples, generator=generator).tolist()
         features = self.model.FEATURES
-        sequences = [torch.randn(3 + i % 16, features, generator=generator) for i in order]
+        lengths = (math.ceil(self.length * (3 + i % 16) / 10.5) for i in order)
+        sequences = [torch.randn(length, features, generator=generator) for length in lengths]
         return Batch(sequences, torch.randn(self.samples, 1, generator=generator))
 
     def costs(self, batch: Batch) -> list[float]:
