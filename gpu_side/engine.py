@@ -6,6 +6,7 @@ never leave half a message or half a decision behind.
 
 import collections
 import contextlib
+import math
 import os
 import threading
 import time
@@ -19,6 +20,7 @@ from ..protocol.memory import Arena
 from .dispatch import Dispatcher
 from .parts import Store
 from .records import Records
+from .spares import Spares
 from .transport import Transport
 from .trip import Trip
 
@@ -32,6 +34,7 @@ class Engine:
         self._dropped: collections.deque[int] = collections.deque()
         self.store = Store(arena, self._dropped.append)
         self.records = Records()
+        self._spares = Spares()
         self._poller = zmq.Poller()
         self._transport = transport(self._poller)
         self._dispatcher = Dispatcher(self._transport, self.store, self.records)
@@ -51,6 +54,7 @@ class Engine:
         return self._dispatcher.workers
 
     def start(self, trip: Trip, wait_for_device: bool) -> None:
+        trip.replies.spares = self._spares
         if trip.in_transit and not wait_for_device:
             self._stager.submit(self._start_late, trip)
             return
@@ -100,6 +104,7 @@ class Engine:
                 if (now := time.monotonic()) >= next_tick:
                     next_tick = now + _TICK_SECONDS
                     dispatcher.tick(now)
+                    self._spares.trim(now)
         except Exception as error:
             self._ending = FleetError(f"the fleet stopped after an internal error: {error!r}")
             self._ending.__cause__ = error
@@ -107,5 +112,6 @@ class Engine:
             while self._inbox:
                 self._inbox.popleft().settle(self._ending)
             dispatcher.close(self._ending)
+            self._spares.trim(math.inf)
             self._woken.close()
             self._waker.close()

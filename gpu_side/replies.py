@@ -12,6 +12,7 @@ from ..protocol.work import Results
 from . import staging
 from .copying import copy, of_rows
 from .ports import ROWS, SHARED, Port
+from .spares import Spares
 
 
 class Block(NamedTuple):
@@ -34,6 +35,7 @@ class Replies:
 
     def __init__(self, in_order: bool) -> None:
         self.blocks: list[Block] = []
+        self.spares: Spares | None = None
         self._in_order = in_order
         self._waiting: dict[int, tuple[int, dict[str, Any]]] = {}
         self._summed_to = 0
@@ -121,7 +123,7 @@ class Replies:
                 else:
                     copy(into[where], array, of_rows(factors, where))
 
-        return staging.deliver(shape, dtype, port.device, fill)
+        return staging.deliver(shape, dtype, port.device, fill, self.spares)
 
     def join_pieces(self, pieces: int, failed: set[int]) -> None:
         """Turns units into samples, whose gradients are the sums of their pieces'."""

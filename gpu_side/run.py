@@ -26,6 +26,8 @@ from .trip import Trip
 if TYPE_CHECKING:
     from .fleet import Fleet
 
+_LARGE_BYTES = 1 << 20
+
 
 def draw_seed() -> int:
     """From torch's global generator, so that `manual_seed` and checkpointing govern it."""
@@ -159,9 +161,18 @@ class Run:
             trip.set_table(arena, workers, claim)
         elif differentiates:
             trip.reply_bytes[:] = map(max, plan.gradient_bytes, (0, trip.reply_bytes[1]))
+            self._offer_one_block(trip)
         self._latest = weakref.ref(trip)
         self.engine.start(trip, wait_for_device)
         return trip
+
+    def _offer_one_block(self, trip: Trip) -> None:
+        """If a large batch's gradient is all that comes back, its size is known."""
+        plan, arena = self.plan, self.engine.store.arena
+        if arena and len(plan.trainable) == trip.call.pieces == 1 and trip.call.order < 2:
+            like = self._inputs.rows.get(plan.ports[plan.trainable[0]].key)
+            if like is not None and like.nbytes >= _LARGE_BYTES:
+                trip.whole = arena.allocate(like.nbytes).reshape(plan.count, -1)
 
     def _pieces(self) -> int:
         if self._call.source == SPSA:

@@ -12,6 +12,7 @@ from ..protocol.tensors import to_array
 from .copying import copy
 from .parts import Part, Store
 from .ports import CPU, ROWS, SHARED, Port
+from .spares import Spares
 
 
 class Cuda:
@@ -99,7 +100,11 @@ class Snapshot:
 
 
 def deliver(
-    shape: Sequence[int], dtype: np.dtype[Any], device: torch.device, fill: Callable[[Array], Any]
+    shape: Sequence[int],
+    dtype: np.dtype[Any],
+    device: torch.device,
+    fill: Callable[[Array], Any],
+    spares: Spares | None = None,
 ) -> torch.Tensor:
     """A new tensor on the device, with the contents that `fill` writes into an array."""
     if cuda.serves(device):
@@ -107,7 +112,7 @@ def deliver(
         fill(host.numpy())
         return cuda.send(host, device)
     # NumPy asks for huge pages, which saves most of the faults of a large fresh tensor.
-    array = np.empty(shape, dtype)
+    array = spares.empty(shape, dtype) if spares else np.empty(shape, dtype)
     fill(array)
     tensor = torch.from_numpy(array)
     return tensor if device == CPU else tensor.to(device)

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..protocol import codec, work
+from ..protocol.codec import Array
 from ..protocol.errors import SampleError
 from ..protocol.memory import Arena, Space
 from ..protocol.messages import Payload
@@ -45,6 +46,8 @@ class Trip:
         self.began, self.finished_units = time.monotonic(), 0
         # The shared memory that a reply is offered, for the chunk and for each unit.
         self.reply_bytes = [0, 0]
+        # One block for all chunks' rows, so that each call touches the same pages.
+        self.whole: Array | None = None
         self._snapshots, self._items = snapshots, items
         self._outcomes: list[BaseException | None] = []
         # Not a Condition: Ctrl-C can leave one of those locked, and the engine would then hang.
@@ -97,6 +100,8 @@ class Trip:
         return body, space, codec.size_of(body) + in_memory * call.pieces // self.units
 
     def _space(self, span: Span, arena: Arena) -> Space | None:
+        if self.whole is not None:
+            return Space(self.whole[span.start : span.stop].reshape(-1))
         size = self.reply_bytes[0] + (span.stop - span.start) * self.reply_bytes[1]
         # Pages that the reply does not reach cost nothing.
         return Space(arena.allocate(size + size // 2)) if size > codec.INLINE_BYTES else None

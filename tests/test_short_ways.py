@@ -283,6 +283,19 @@ def test_forked_child_has_its_own_copy_of_a_large_gradient(local):
     assert_equal(gradient, 2 * x)
 
 
+def test_large_gradients_memory_is_used_again_only_after_its_last_view_has_died(local):
+    criterion, x = local.loss(lambda x: x.square().sum()), torch.rand(8, 700_000)
+    first = run(criterion, x)[1]
+    address, corner = first.data_ptr(), first[1:].numpy()[0, :5]
+    del first
+    second = run(criterion, -x)[1]
+    assert_equal(torch.from_numpy(corner), x[1, :5] / 4)
+    del corner
+    third = run(criterion, 2 * x[:7])[1]
+    assert third.data_ptr() == address
+    assert_close([second, third], [-x / 4, 4 * x[:7] / 7])
+
+
 def test_large_gradient_of_a_layer_and_of_skipped_samples(local):
     x = torch.rand(8, 300_000)
     assert_equal(run(local.layer(torch.square), x)[1], 2 * x)
