@@ -54,10 +54,13 @@ def plan_for(
     plan = Plan(store, options, history, (fn, vjp), arguments, keywords, bound)
     if not form or options.batch_dims > 1 or len(plan.ports) != len(arguments):
         return plan
-    if (after := _Bindings((fn, vjp), plan.reach)).suffice:
-        # Another thread may rebind a name during the pickling, so it takes a reading on each side.
-        steady = before and _identical(before.seen, after.seen)
-        keep_latest(history.plans, form, (plan if steady else None, after))
+    if not (after := _Bindings((fn, vjp), plan.reach)).suffice:
+        return plan
+    # Another thread may rebind a name during the pickling, so it takes a reading on each side.
+    if not (before and _identical(before.seen, after.seen)):
+        keep_latest(history.plans, form, (None, after))
+        return plan
+    keep_latest(history.plans, form, (plan, after))
     originals, plan.originals = plan.originals, []
     return plan.again(originals)
 

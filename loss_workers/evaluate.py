@@ -95,8 +95,9 @@ class _Run:
         if samples.claim and space and (memory := loaded.session.owner.memory):
             self._table = Table(space.block, count, {k: samples.rows[k] for k in call.trainable})
             claims = self._table.claims(samples.claim, memory.descriptor)
-            self._collector: Collector = (collector := TableCollector(call, self._table))
+            collector = TableCollector(call, self._table)
             self._spans = collector.claiming(claims)
+            self._collector: Collector = collector
         else:
             self._collector = Collector(call, count, samples.rows, space)
         slots = loaded.values.slots
@@ -205,9 +206,8 @@ class _Run:
 
     def _run(self, sample: Sample, unit: int) -> Output:
         loaded, call = self._loaded, self._call
-        # Off the clock: unpickling a sample may import its package.
-        self._board.begin(unit, None)
         arguments = sample.build()
+        # The clock starts only now: unpickling a sample may import its package.
         self._board.begin(unit, call.timeout)
         seeding.seed(sample.seed, sample.index, 0)
         returned = loaded.fn(*arguments, **loaded.keywords)
@@ -220,6 +220,7 @@ class _Run:
         if self._board.cancelled():
             raise Complaint("the call was cancelled.")
         self._loaded.watch.restore()
+        self._board.begin(unit, None)
         return self._run(sample, unit)
 
     def _cotangents_of(self, sample: Sample) -> Cotangents:
