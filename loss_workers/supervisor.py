@@ -29,6 +29,8 @@ _TICK_SECONDS = 0.1
 # A sample of a cancelled chunk gets this long to end, which saves its worker's warm state.
 _CANCEL_SECONDS = 0.3
 _FAILED_STARTS = 5
+# Ticks, not seconds: time in which this process was suspended too must not count.
+_STOPPED_TICKS = 50
 
 
 @dataclass
@@ -38,16 +40,23 @@ class _Child:
     board: Board
     failed_starts: int
     cancelled_at: float = math.inf
+    stopped_for: int | None = None  # ticks
     verdict: Lost | None = None  # set when the supervisor itself kills it
 
     def blameless(self, cause: str) -> Lost:
         return Lost(0, self.id, messages.NO_SAMPLE, GONE, cause)
+
+    def lost(self, cause: str) -> Lost:
+        board = self.board
+        return Lost(board.chunk, self.id, board.sample, CRASH if board.chunk else GONE, cause)
 
     def judge(self, now_ns: int) -> Lost | None:
         if late := self.board.overdue(now_ns):
             return Lost(late[0], self.id, late[1], TIMEOUT, "a sample outlasted its timeout")
         if now_ns / 1e9 > self.cancelled_at + _CANCEL_SECONDS and self.board.owes_cancelled:
             return self.blameless("it was busy with a cancelled call")
+        if (self.stopped_for or 0) >= _STOPPED_TICKS:
+            return self.lost("it was stopped, as by SIGSTOP, and not continued")
         return None
 
 
@@ -76,6 +85,8 @@ class _Supervisor:
         # The channel alone cannot show the owner's death: its forked children hold it open.
         while os.getppid() == self._orders.owner:
             readable = dict(poll.poll(1000 * _TICK_SECONDS))
+            if not readable:
+                self._count_stopped_tick()
             if self._woken in readable:
                 os.read(self._woken, 4096)
                 self._replace_the_dead()
@@ -143,6 +154,11 @@ class _Supervisor:
                 self._end([child.pid])
         return True
 
+    def _count_stopped_tick(self) -> None:
+        for child in self._children.values():
+            if child.stopped_for is not None:
+                child.stopped_for += 1
+
     def _enforce_deadlines(self) -> None:
         now_ns, condemned = time.monotonic_ns(), []
         for child in self._children.values():
@@ -160,17 +176,24 @@ class _Supervisor:
         """The workers that have died, and how. Adopted orphans are only buried."""
         dead = []
         with contextlib.suppress(ChildProcessError):
-            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
-                if child := self._children.pop(ended[0], None):
-                    dead.append((child, crew.describe_exit(os.waitstatus_to_exitcode(ended[1]))))
+            while (news := os.waitpid(-1, os.WNOHANG | os.WUNTRACED | os.WCONTINUED))[0]:
+                pid, status = news
+                if not (child := self._children.get(pid)):
+                    continue
+                if os.WIFSTOPPED(status):
+                    child.stopped_for = 0
+                elif os.WIFCONTINUED(status):
+                    child.stopped_for = None
+                else:
+                    del self._children[pid]
+                    dead.append((child, crew.describe_exit(os.waitstatus_to_exitcode(status))))
         self._end([child.pid for child, _ in dead])
         return dead
 
     def _replace_the_dead(self) -> None:
         for child, cause in self._reap():
             board = child.board
-            lost = Lost(board.chunk, child.id, board.sample, CRASH if board.chunk else GONE, cause)
-            self._say(child.verdict or lost)
+            self._say(child.verdict or child.lost(cause))
             failed_starts = 0 if board.ready else child.failed_starts + 1
             if failed_starts == _FAILED_STARTS:
                 raise ChildProcessError(f"{failed_starts} in a row died at once, with {cause}")

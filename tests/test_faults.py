@@ -299,6 +299,36 @@ def test_cancelling_replaces_a_worker_that_never_took_its_chunk(local):
     assert local.map(abs, [-1, -2]) == [1, 2]
 
 
+@pytest.mark.slow
+def test_worker_that_stays_stopped_while_idle_is_replaced(local):
+    supervisor = supervisor_of(local)
+    workers = until(lambda: len(found := supervisor.children()) == 2 and found)
+    for worker in workers:
+        worker.suspend()
+    try:
+        assert local.task(abs).submit([-1, -2]).result(30) == [1, 2]
+        until(lambda: not any(running(worker.pid) for worker in workers))
+    finally:
+        kill_workers(supervisor)
+
+
+@pytest.mark.slow
+def test_sample_that_stops_its_worker_is_named_and_a_resumed_worker_is_spared():
+    with lossfleet.Fleet(2, retries=0) as fleet:
+        supervisor = supervisor_of(fleet)
+        workers = until(lambda: len(found := supervisor.children()) == 2 and found)
+        for worker in workers:
+            worker.suspend()
+        time.sleep(0.3)
+        for worker in workers:
+            worker.resume()
+        task = fleet.task(lambda n: n == 1 and signal.raise_signal(signal.SIGSTOP))
+        with pytest.raises(WorkerCrashError, match=r"sample 1 .*SIGSTOP"):
+            task.submit(range(3)).result(30)
+        assert sum(running(worker.pid) for worker in workers) == 1
+        assert fleet.map(abs, [-1, -2]) == [1, 2]
+
+
 def test_chunk_that_cannot_be_sent_fails_its_call_alone(fleet, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(Trip, "body", lambda *_: raising(MemoryError("no room"))())
