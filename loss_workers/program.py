@@ -47,6 +47,8 @@ class Program:
         self.captured: dict[str, Slot] = {}
         self._slots: dict[str, Slot] = {}
         self._pristine = Pristine()
+        # Unpickling may have copied or indexed these parts, so new ones need new objects.
+        self.built_from: dict[str, int] = {}
 
     def load(self, data: Array, leaf: Callable[[Tree], Any]) -> None:
         made: list[Any] = []
@@ -64,6 +66,16 @@ class Program:
         finally:
             self.scope.leaf = _nothing
         self.captured = dict(self._slots)
+        replaceable = {
+            id(tensor)
+            for module in self.modules
+            if type(module).__setstate__ is torch.nn.Module.__setstate__
+            for table in (module._parameters, module._buffers)
+            for tensor in table.values()
+        }
+        self.built_from = {
+            key: slot.part for key, slot in self._slots.items() if id(slot.value) not in replaceable
+        }
         self._pristine.record(self._containers(made, lifted))
 
     def _containers(self, made: list[Any], lifted: set[int]) -> Iterator[Any]:

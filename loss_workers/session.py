@@ -29,7 +29,8 @@ class Values:
     ) -> None:
         self.session, self._shared = session, source.shared
         self.slots: dict[str, Slot] = {}
-        if source.program not in loaded:
+        known = loaded.get(source.program)
+        if known is None or not known.built_from.items() <= source.shared.items():
             self.program = Program(session.mirrors)
             if source.program is not None:
                 session.refuse_if_restricted()

@@ -6,6 +6,7 @@ import warnings
 import pytest
 import torch
 from plain import assert_same, leaf, loop
+from scipy.spatial import KDTree
 from torch import nn
 from torch.testing import assert_close
 
@@ -289,3 +290,24 @@ def test_a_parameter_that_fn_froze_gets_its_gradient_in_the_next_call(fleet):
     assert model.weight.grad is None
     ours = criterion(x, model=model.requires_grad_(), frozen=False)
     assert_same(ours, model(x).mean(), [x, model.weight])
+
+
+@pytest.mark.parametrize("way", ["keyword", "closure", "module"])
+def test_a_new_object_of_the_same_shape_replaces_the_last_calls(fleet, way):
+    def chamfer(points, tree):
+        nearest = tree.data[tree.query(points.detach().numpy())[1]]
+        return (points - torch.from_numpy(nearest)).square().sum()
+
+    holder = nn.Module()
+    criterion = fleet.loss(
+        {
+            "keyword": chamfer,
+            "closure": lambda points: chamfer(points, tree),
+            "module": lambda points: chamfer(points, holder.tree),
+        }[way]
+    )
+    for _ in range(3):
+        x, tree = leaf(4, 20, 3), KDTree(torch.rand(200, 3).double().numpy())
+        holder.tree = tree
+        ours = criterion(x, **({"tree": tree} if way == "keyword" else {}))
+        assert_same(ours, loop(chamfer, x, tree=tree).mean(), [x])
