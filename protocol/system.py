@@ -14,7 +14,7 @@ import threading
 import time
 from collections.abc import Iterator
 
-libc = ctypes.CDLL(None)
+libc = ctypes.CDLL(None, use_errno=True)
 
 
 def _linux() -> bool:
@@ -31,7 +31,12 @@ def fill_standard_descriptors() -> None:
 def anonymous_file() -> int:
     """A descriptor for shared memory. It has no name, so it cannot leak or fill /dev/shm."""
     if _linux():
-        return os.memfd_create("lossfleet")
+        # From the C library: conda-forge's Python is built without `os.memfd_create`.
+        close_on_exec = 1
+        descriptor: int = libc.memfd_create(b"lossfleet", close_on_exec)
+        if descriptor < 0:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        return descriptor
     with tempfile.TemporaryFile(prefix="lossfleet-") as file:
         return os.dup(file.fileno())
 

@@ -21,7 +21,6 @@ pytestmark = pytest.mark.slow
 def portable():
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("LOSSFLEET_PORTABLE", "1")
-        patch.delattr(os, "memfd_create", raising=False)
         with lossfleet.Fleet(2) as fleet:
             yield fleet
 
