@@ -44,7 +44,7 @@ def trainer(scratch, tmp_path):
         def start(source, wrapper=(), **environment):
             script, errors = tmp_path / "train.py", tmp_path / "stderr"
             script.write_text(PRELUDE + textwrap.dedent(source))
-            path = str(Path(__file__).parent)
+            path = str(Path(__file__).parents[2] / "support")
             process = subprocess.Popen(
                 [*wrapper, sys.executable, script],
                 stdin=subprocess.PIPE,

@@ -83,3 +83,11 @@ def test_nodes_that_start_together_end_up_with_one_whole_key(tmp_path):
         made, publics = zip(*pool.map(start, range(8)), strict=True)
     assert (sum(made), len(set(publics))) == (1, 1)
     assert [path.name for path in tmp_path.iterdir()] == ["key"]
+
+
+def test_a_key_from_the_first_release_gives_the_same_public_keys(tmp_path):
+    """Release 0.1 wrote the file. It is published here, so it must never guard a node."""
+    saved = Path(__file__).parents[1] / "saved" / "format_1.key"
+    key = keys.read(written(tmp_path, saved.read_bytes()))
+    assert key.node_public == b":7&YLz$H?gKws@kp5/g=<r57N+z/(DlMLcpZ:d>t"
+    assert key.trainer_public == b"99W2LFY=EP-iNk^5/&8U)[0*BZmg[T+}@mG9N1:I"

@@ -21,7 +21,7 @@ from torch.testing import assert_close
 import lossfleet
 from lossfleet.gpu_side import calls
 
-FORMAT_1 = Path(__file__).parent / "saved" / "format_1.pt"
+FORMAT_1 = Path(__file__).parents[1] / "saved" / "format_1.pt"
 
 
 def model_of(fleet):

@@ -17,7 +17,7 @@ import torch
 import lossfleet
 from lossfleet.protocol.cores import default_workers
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 FOLDERS = ("protocol", "loss_workers", "gpu_side")
 
 SCRIPT = """

@@ -16,7 +16,7 @@ from mishaps import until
 
 import lossfleet
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 
 
 def test_compose_accepts_the_file():
