@@ -1,7 +1,18 @@
 """Per-sample PyTorch losses, layers and tasks on a fleet of CPU workers, with gradients."""
 
 import importlib
+import os
+import sys
 from typing import TYPE_CHECKING, Any
+
+if sys.platform == "win32":
+    raise ImportError(
+        "lossfleet needs WSL on Windows: run `wsl --install`, then install lossfleet inside it."
+    )
+
+# An editable install of a checkout without symbolic links finds the folders at its top level.
+if not os.path.isdir(os.path.join(__path__[0], "protocol")):
+    __path__.append(os.path.dirname(os.path.dirname(__path__[0])))
 
 from .protocol.errors import (
     AuthenticationError,
