@@ -14,7 +14,7 @@ from .isolation import is_isolated, isolate
 from .results import Options, Result
 
 ROOT = Path(__file__).resolve().parent.parent
-SUITES = ("peers", "breakeven", "jobs", "cluster", "scale")
+SUITES = ("peers", "calls", "breakeven", "jobs", "cluster", "scale", "memory", "growth")
 OPTIONAL = {"joblib": "joblib", "ray": "ray", "dask": "distributed"}
 THREAD_LIMITS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "NUMBA_NUM_THREADS")
 
@@ -41,6 +41,7 @@ def parse(suites: dict[str, tuple[str, ...]], contenders: list[str]) -> argparse
     add("--quick", action="store_true", help="tiny sizes: shows that it runs, measures nothing")
     add("--contenders", type=lambda text: text.split(","), help=f"of {','.join(contenders)}")
     add("--workers", type=int, default=2, metavar="N", help="for every contender; default 2")
+    add("--rounds", type=int, metavar="N", help="turns for each contender; more give less noise")
     add("--json", type=Path, default=Path("out/benchmarks.json"), metavar="PATH")
     args = parser.parse_args()
     known = {*suites, *(name for names in suites.values() for name in names)}
@@ -48,8 +49,8 @@ def parse(suites: dict[str, tuple[str, ...]], contenders: list[str]) -> argparse
         parser.error(f"no suite or workload is called {', '.join(sorted(unknown))}; see --help")
     if unknown := set(args.contenders or ()) - set(contenders):
         parser.error(f"no contender is called {', '.join(sorted(unknown))}; see --help")
-    if args.workers < 1:
-        parser.error("--workers must be at least 1")
+    if args.workers < 1 or (args.rounds is not None and args.rounds < 1):
+        parser.error("--workers and --rounds must be at least 1")
     return args
 
 
@@ -76,7 +77,7 @@ def main() -> int:
     modules = {suite: importlib.import_module(f".{suite}", __package__) for suite in SUITES}
     args = parse({suite: module.NAMES for suite, module in modules.items()}, list(race.CONTENDERS))
     contenders = tuple(filter(available, args.contenders or race.CONTENDERS))
-    options = Options(args.workers, contenders, args.quick)
+    options = Options(args.workers, contenders, args.quick, args.rounds)
     if options.quick:
         os.environ["NUMBA_DISABLE_JIT"] = "1"  # every process would spend seconds compiling
         print("A quick run has tiny sizes: its figures and verdicts mean nothing.\n")

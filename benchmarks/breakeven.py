@@ -18,6 +18,7 @@ SWEEPS = {
     ),
 }
 NAMES = tuple(SWEEPS)
+ROUNDS = 6  # at each point of a sweep
 
 
 def crossing(points: list[tuple[float, float]]) -> float | None:
@@ -40,7 +41,7 @@ def run(names: list[str], options: Options) -> Iterator[Result]:
             description, sweep = SWEEPS[name]
             points = []
             for workload in sweep[: options.size(len(sweep), 2)]:
-                timings = race(teams, workload, options)
+                timings = race(teams, workload, options, ROUNDS)
                 cost = 1e3 * timings["loop"].median_ms / workload.samples
                 points.append((cost, speed(timings, "loop")))
             figures = [

@@ -8,7 +8,7 @@ import datetime
 import time
 from dataclasses import dataclass
 from multiprocessing.synchronize import Barrier
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,7 +17,7 @@ from torch import Tensor, nn
 import lossfleet
 
 from .injection import evaluate_here
-from .processes import DEADLINE
+from .processes import DEADLINE, find_workers
 from .workloads import Batch, Loss, Step, WholeModel, Workload
 
 Setting = dict[str, Any]
@@ -32,6 +32,14 @@ class Seat:
     rank: int
     barrier: Barrier
     folder: str  # private to the team, and removed after it
+
+
+class Record(NamedTuple):
+    """One step."""
+
+    seconds: float
+    cpu_seconds: float  # of this process, all its threads
+    fingerprint: np.ndarray
 
 
 class Contender(contextlib.ExitStack):
@@ -66,17 +74,17 @@ class Contender(contextlib.ExitStack):
     def fingerprint(self, batch: Batch) -> np.ndarray:
         return self.workload.fingerprint(batch)
 
-    def run(self, numbers: range, setting: Setting) -> list[tuple[float, np.ndarray]]:
-        """Each step's seconds and gradient fingerprint. Only ``step`` is on the clock."""
+    def run(self, numbers: range, setting: Setting) -> list[Record]:
+        """Only ``step`` is on the clock."""
         records = []
         for number in numbers:
             batch = self.inputs(number)
             self.align()
-            began = time.perf_counter()
+            cpu_began, began = time.process_time(), time.perf_counter()
             self.step(batch, **setting)
-            seconds = time.perf_counter() - began
+            spent = time.perf_counter() - began, time.process_time() - cpu_began
             self.align()
-            records.append((seconds, self.fingerprint(batch)))
+            records.append(Record(*spent, self.fingerprint(batch)))
         return records
 
 
@@ -150,6 +158,7 @@ class Lossfleet(Contender):
 
     def start(self) -> None:
         self.fleet = self.enter_context(lossfleet.Fleet(self.seat.workers))
+        self.workers = find_workers(self.fleet, self.seat.workers)
 
     def load(self, workload: Workload) -> Choices:
         self.call: Step = workload.through(self.fleet)

@@ -20,12 +20,12 @@ class Chunk(NamedTuple):
     function: str  # "module:name", so that no code is pickled
     grad: str
     shared: dict[str, Any]
-    pred: np.ndarray
+    pred: np.ndarray | list[np.ndarray]  # a list if the samples differ in shape
     target: np.ndarray
 
 
 # The sum of a chunk's values, and its gradients.
-Answer = tuple[float, np.ndarray]
+Answer = tuple[float, np.ndarray | list[np.ndarray]]
 Spread = Callable[[list[Chunk]], list[Answer]]
 
 
@@ -38,14 +38,22 @@ def evaluate(chunk: Chunk) -> Answer:
             total += value
         return total, gradients
     # One backward pass for the whole chunk is much cheaper than one for each small sample.
+    ragged = isinstance(chunk.pred, list)
+    arrays = chunk.pred if ragged else [chunk.pred]
+    leaves = [torch.from_numpy(array).requires_grad_() for array in arrays]
     with torch.enable_grad():
-        pred = torch.from_numpy(chunk.pred).requires_grad_()
-        value = torch.stack(list(map(fn, pred, torch.from_numpy(chunk.target)))).sum()
-    return value.item(), torch.autograd.grad(value, pred)[0].numpy()
+        values = map(fn, leaves if ragged else leaves[0], torch.from_numpy(chunk.target))
+        value = torch.stack(list(values)).sum()
+    gradients = [gradient.numpy() for gradient in torch.autograd.grad(value, leaves)]
+    return value.item(), gradients if ragged else gradients[0]
 
 
 def evaluate_here(chunks: list[Chunk]) -> list[Answer]:
     return list(map(evaluate, chunks))
+
+
+def _cut(samples: int, count: int) -> list[slice]:
+    return [slice(samples * i // count, samples * (i + 1) // count) for i in range(count)]
 
 
 class MeanLoss(torch.autograd.Function):
@@ -62,9 +70,7 @@ class MeanLoss(torch.autograd.Function):
         divisor: int,
     ) -> Tensor:
         preds, targets = pred.detach().numpy(), target.numpy()
-        ctx.rows = [
-            slice(len(preds) * i // count, len(preds) * (i + 1) // count) for i in range(count)
-        ]
+        ctx.rows = _cut(len(preds), count)
         answers = spread([Chunk(*loss, preds[rows], targets[rows]) for rows in ctx.rows])
         values, ctx.parts = zip(*answers, strict=True)
         ctx.shape, ctx.divisor = preds.shape, divisor
@@ -77,3 +83,22 @@ class MeanLoss(torch.autograd.Function):
         for rows, part in zip(ctx.rows, ctx.parts, strict=True):
             np.multiply(part, scale, out=gradient[rows])
         return torch.from_numpy(gradient), None, None, None, None, None
+
+
+class RaggedMeanLoss(torch.autograd.Function):
+    """The same for a list of predictions, which autograd must see as separate inputs."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, target: Tensor, loss: tuple, spread: Spread, count: int, *pred: Tensor
+    ) -> Tensor:
+        preds, targets = [each.detach().numpy() for each in pred], target.numpy()
+        chunks = [Chunk(*loss, preds[rows], targets[rows]) for rows in _cut(len(preds), count)]
+        values, parts = zip(*spread(chunks), strict=True)
+        ctx.gradients = [gradient for part in parts for gradient in part]
+        return target.new_tensor(sum(values) / len(preds))
+
+    @staticmethod
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+        scale = grad_output.item() / len(ctx.gradients)
+        return None, None, None, None, *(torch.from_numpy(each * scale) for each in ctx.gradients)

@@ -10,16 +10,12 @@ import torch
 from . import losses, workloads
 from .calibration import sized
 from .contender import Lossfleet
-from .growth import grow
 from .processes import memory_mb
 from .race import launch, line_up, race, speed, standing, summarise
-from .results import Figure, Options, Result, Timing
+from .results import FLAT_MB, LEVEL, Figure, Options, Result, Timing
 
 RACES = ("layer", "model", "finite-differences")
-NAMES = (*RACES, "overlap", "layer-memory", "model-growth")
-
-# What counts as flat. The mistakes that these guard against would cost over 100 MB.
-FLAT_MB = 5
+NAMES = (*RACES, "overlap", "layer-memory")
 
 
 def run(names: list[str], options: Options) -> Iterator[Result]:
@@ -31,8 +27,6 @@ def run(names: list[str], options: Options) -> Iterator[Result]:
         with launch({"probe": Probe}, options.workers) as teams, teams["probe"].turn():
             for name in probes:
                 yield teams["probe"].call(name.replace("-", "_"), options)[0]
-    if "model-growth" in names:
-        yield _model_growth(options)
 
 
 def _races(names: list[str], options: Options) -> Iterator[Result]:
@@ -74,18 +68,8 @@ def _races(names: list[str], options: Options) -> Iterator[Result]:
             timings = race(racing, workload, options)
             figures = standing(timings, of_ceiling)
             if name == "model":
-                figures.append(Figure("speed over DDP on gloo", speed(timings, "ddp"), "x", 1))
+                figures.append(Figure("speed over DDP on gloo", speed(timings, "ddp"), "x", LEVEL))
             yield Result(name, description, figures, timings)
-
-
-def _model_growth(options: Options) -> Result:
-    samples = options.size(64, 2)
-    small, big = (workloads.WholeModel(samples=n) for n in (samples, 10 * samples))
-    growth = grow(small, big, options)
-    rise = Figure("rise in that peak", growth.after_mb - growth.before_mb, "MB", at_most=FLAT_MB)
-    description = "the model on 64 and 640 samples; a gradient kept for each would add 230 MB"
-    figures = [growth.time_figure(), *growth.memory_figures(), rise]
-    return Result("model-growth", description, figures, growth.timings)
 
 
 class Probe(Lossfleet):
@@ -129,7 +113,7 @@ class Probe(Lossfleet):
         before, after = memory_after(options.size(200, 4)), memory_after(options.size(2000, 10))
         figures = [
             Figure(f"growth of the {side} after warm-up", end - start, "MB", at_most=FLAT_MB)
-            for side, start, end in zip(("trainer", "node and workers"), before, after, strict=True)
+            for side, start, end in zip(("trainer", "fleet"), before, after, strict=True)
         ]
         description = "2,000 layer calls of 128 KiB, half of them never followed by backward"
         return Result("layer-memory", description, figures)

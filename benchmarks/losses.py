@@ -1,6 +1,7 @@
 """The per-sample functions that the benchmarks time. Every contender's workers run these."""
 
 import math
+import os
 import time
 
 import numpy as np
@@ -50,15 +51,33 @@ def waiting(pred: Tensor, target: Tensor, seconds: float) -> Tensor:
     return squared_error(pred, target)
 
 
+class Waiting:
+    """``waiting`` as a callable object with a setting of its own."""
+
+    def __init__(self, weight: float) -> None:
+        self.weight = weight
+
+    def __call__(self, pred: Tensor, target: Tensor, seconds: float) -> Tensor:
+        return waiting(pred, target, self.weight * seconds)
+
+
+waiting_object = Waiting(1.0)
+
+
+def waiting_on_a_node(pred: Tensor, target: Tensor, seconds: float) -> Tensor:
+    """Wait longer on a node whose environment says that it is slow."""
+    return waiting(pred, target, seconds * float(os.environ["BENCHMARK_SLOWDOWN"]))
+
+
 class SequenceRegressor(nn.Module):
-    """A recurrent model of 100,501 parameters that reads one sequence of any length."""
+    """A recurrent model that reads one sequence of any length."""
 
     FEATURES = 32
 
-    def __init__(self) -> None:
+    def __init__(self, width: int) -> None:
         super().__init__()
-        self.cell = nn.RNNCell(self.FEATURES, 300)
-        self.head = nn.Linear(300, 1)
+        self.cell = nn.RNNCell(self.FEATURES, width)
+        self.head = nn.Linear(width, 1)
 
     def forward(self, sequence: Tensor) -> Tensor:
         state = None

@@ -8,13 +8,15 @@ from . import workloads
 from .calibration import sized
 from .processes import Team, idle_percent
 from .race import CONTENDERS, PROCESS_PEERS, ROUNDS, line_up, race, speed, standing
-from .results import Figure, Options, Result
+from .results import LEVEL, Figure, Options, Result
 from .workloads import Integration, Loss
 
 NAMES = (
     *("demo", "tiny", "tiny-returned", "tiny-other", "fine", "skewed", "sequential"),
     *("large", "large-returned", "large-other"),
 )
+LEVEL_WITH_POOL = ("tiny", "tiny-returned", "tiny-other", "fine")
+LARGE_ROUNDS = 6
 RETURNED: dict[str, Any] = {
     "function": "benchmarks.losses:squared_error_returned",
     "grad": "returned",
@@ -63,12 +65,17 @@ def cases(options: Options) -> dict[str, Case]:
             "64 MiB in 32 samples, squared error by autograd",
             workloads.large(mebibytes),
             2,
-            rounds=10,
+            rounds=LARGE_ROUNDS,
         ),
         "large-returned": Case(
-            "large, with a returned gradient", workloads.large(mebibytes, **RETURNED), 2, rounds=10
+            "large, with a returned gradient",
+            workloads.large(mebibytes, **RETURNED),
+            2,
+            rounds=LARGE_ROUNDS,
         ),
-        "large-other": Case("256 images of 3 x 64 x 64 and as many targets", images, 2, rounds=10),
+        "large-other": Case(
+            "256 images of 3 x 64 x 64 and as many targets", images, 2, rounds=LARGE_ROUNDS
+        ),
     }
 
 
@@ -85,6 +92,8 @@ def run(names: list[str], options: Options) -> Iterator[Result]:
             measure = f"speed over the fastest process peer ({fastest or 'none'}{caveat})"
             lead = Figure(measure, speed(timings, fastest), "x", case.over_peer)
             figures = [lead, *standing(timings, case.of_ceiling)]
+            if name in LEVEL_WITH_POOL:
+                figures.append(Figure("speed over Pool", speed(timings, "pool"), "x", LEVEL))
             yield Result(name, case.description, figures, timings)
         if (idle := _idle(teams, options)).figures:
             yield idle

@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import multiprocessing
+import os
 import re
 import signal
 import time
@@ -13,6 +14,8 @@ from pathlib import Path
 from typing import Any
 
 import psutil
+
+import lossfleet
 
 DEADLINE = 300.0  # seconds for any one call
 
@@ -101,6 +104,34 @@ class Team:
         for member in self._members:
             member.join(15)
         _signal(processes, signal.SIGKILL)
+
+
+def find_workers(
+    fleet: "lossfleet.Fleet", count: int, errand: Callable[..., object] = dict, **shared: object
+) -> list[psutil.Process]:
+    """Ask the workers for their process ids until ``count`` living ones have answered.
+
+    Each runs ``errand(**shared)`` first.
+    """
+
+    def answer(seconds: float, **shared: object) -> int:
+        errand(**shared)
+        time.sleep(seconds)
+        return os.getpid()
+
+    found: set[int] = set()
+    for lap in range(1, 61):
+        # Longer waits leave samples for the workers that are slow to start.
+        found.update(fleet.map(answer, [0.005 * lap] * 2 * count, **shared))
+        found = set(filter(psutil.pid_exists, found))
+        if len(found) == count:
+            return [psutil.Process(pid) for pid in sorted(found)]
+    raise RuntimeError(f"{len(found)} workers answered in place of {count}")
+
+
+def own_processes() -> list[psutil.Process]:
+    """This process and all its descendants."""
+    return [psutil.Process(), *psutil.Process().children(recursive=True)]
 
 
 def memory_mb(processes: list[psutil.Process]) -> float:

@@ -11,14 +11,14 @@ import math
 import statistics
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from . import rivals
-from .contender import Ceiling, Contender, DataParallel, Lossfleet, Seat, Setting
+from .contender import Ceiling, Contender, DataParallel, Lossfleet, Record, Seat, Setting
 from .processes import CONTEXT, DEADLINE, Team
 from .results import Figure, Options, Timing
 from .workloads import Workload
@@ -40,9 +40,11 @@ CONTENDERS: dict[str, type[Contender]] = {
     "ceiling": Ceiling,
 }
 
-ROUNDS = 24
+ROUNDS = 10  # with every contender, each comes first once
+DUEL_ROUNDS = 24  # for two contenders, which are quick to time
 TURN_SECONDS = 0.08  # timed, at least one step
 SETTLE_SECONDS = 0.03  # untimed, at least one step
+SETTLED_SECONDS = 0.5  # a step this long needs no untimed one before it
 TRIAL_SECONDS = 0.3  # for each choice
 TOLERANCE = 1e-3  # of the largest entry in a fingerprint
 
@@ -86,22 +88,42 @@ class Entrant:
     runner_up: Setting | None = None
     pace: float = math.inf  # seconds a step, roughly
     fingerprints: dict[int, np.ndarray] = field(default_factory=dict)
+    timed: dict[str, list[Record]] = field(default_factory=dict)  # by the setting's repr
 
     @property
     def settings(self) -> list[Setting]:
         return [self.setting, *([self.runner_up] if self.runner_up else [])]
 
-    def run(self, numbers: range, setting: Setting) -> list[float]:
-        """Seconds for each step, which lasts as long as its slowest rank."""
-        seconds = []
-        ranks = self.team.call("run", numbers, setting)
-        for number, *records in zip(numbers, *ranks, strict=True):
-            seconds.append(max(record[0] for record in records))
-            self.fingerprints[number] = sum(record[1] for record in records)
-        return seconds
+    def run(self, numbers: range, setting: Setting) -> list[Record]:
+        """A step lasts as long as its slowest rank."""
+        steps = []
+        for number, *ranks in zip(numbers, *self.team.call("run", numbers, setting), strict=True):
+            seconds, cpu_seconds, fingerprints = zip(*ranks, strict=True)
+            self.fingerprints[number] = sum(fingerprints)
+            steps.append(Record(max(seconds), max(cpu_seconds), self.fingerprints[number]))
+        return steps
 
     def steps_in(self, seconds: float) -> int:
         return max(1, min(200, round(seconds / self.pace)))
+
+    def take_turn(self, first: int) -> None:
+        """Time each setting, on steps numbered from ``first``."""
+        with self.team.turn():
+            if self.pace < SETTLED_SECONDS:
+                self.run(range(first - self.steps_in(SETTLE_SECONDS), first), self.setting)
+            count = self.steps_in(TURN_SECONDS / len(self.settings))
+            for index, setting in enumerate(self.settings):
+                numbers = range(first + index * count, first + (index + 1) * count)
+                self.timed.setdefault(repr(setting), []).extend(self.run(numbers, setting))
+
+    def timing(self, setting: Setting) -> Timing:
+        seconds, cpu_seconds, _ = zip(*self.timed[repr(setting)], strict=True)
+        cpu_ms = 1e3 * statistics.median(cpu_seconds)
+        return replace(summarise(seconds), setting=setting, cpu_ms=cpu_ms)
+
+    def keep_the_better_setting(self) -> None:
+        self.setting = min(self.settings, key=lambda setting: self.timing(setting).median_ms)
+        self.runner_up = None
 
 
 def enter(team: Team, workload: Workload, options: Options) -> Entrant:
@@ -109,10 +131,10 @@ def enter(team: Team, workload: Workload, options: Options) -> Entrant:
     with team.turn():
         choices = team.call("load", workload)[0]
         entrant = Entrant(team, {key: values[len(values) // 2] for key, values in choices.items()})
-        seconds = entrant.run(range(options.size(2, 1)), entrant.setting)
+        steps = entrant.run(range(options.size(2, 1)), entrant.setting)
         if options.quick:
             return entrant
-        entrant.pace, tried = seconds[-1], []
+        entrant.pace, tried = steps[-1].seconds, []
         # The best style may depend on the chunks, so all but the last choice are tried again.
         for key, values in [*choices.items(), *list(choices.items())[:-1]]:
             tried += _trial(entrant, [{**entrant.setting, key: value} for value in values])
@@ -131,7 +153,7 @@ def _trial(entrant: Entrant, settings: list[Setting]) -> list[tuple[float, Setti
     for lap in range(1, 21):
         for setting, seconds in leaders:
             number = max(entrant.fingerprints) + 1
-            seconds += entrant.run(range(number, number + 1), setting)
+            seconds.append(entrant.run(range(number, number + 1), setting)[0].seconds)
         # Noise only adds time, so a setting is dropped for its best step and chosen for its median.
         trials.sort(key=lambda trial: min(trial[1]))
         leaders = [trial for trial in trials if min(trial[1]) < min(trials[0][1]) * (1 + 1 / lap)]
@@ -144,39 +166,28 @@ def _trial(entrant: Entrant, settings: list[Setting]) -> list[tuple[float, Setti
     return [(min(seconds), setting) for setting, seconds in trials]
 
 
-def _turn(entrant: Entrant, first: int) -> list[list[float]]:
-    """The seconds of one turn's timed steps, for each of the entrant's settings."""
-    timed = []
-    with entrant.team.turn():
-        entrant.run(range(first - entrant.steps_in(SETTLE_SECONDS), first), entrant.setting)
-        count = entrant.steps_in(TURN_SECONDS / len(entrant.settings))
-        for index, setting in enumerate(entrant.settings):
-            timed.append(
-                entrant.run(range(first + index * count, first + (index + 1) * count), setting)
-            )
-    return timed
+def interleave(
+    entrants: dict[str, Entrant], rounds: int, seconds: float = math.inf
+) -> dict[str, Timing]:
+    """Give each entrant one turn a round, in an order that rotates.
+
+    From half way each goes on with its better setting. No round starts after ``seconds``.
+    """
+    order, deadline = list(entrants.values()), time.monotonic() + seconds
+    for lap in range(1, rounds + 1):
+        for entrant in order:
+            entrant.take_turn(1000 * lap)
+            if 2 * lap >= rounds:
+                entrant.keep_the_better_setting()
+        order = order[1:] + order[:1]
+        if time.monotonic() > deadline:
+            break
+    return {name: entrant.timing(entrant.setting) for name, entrant in entrants.items()}
 
 
-def interleave(entrants: dict[str, Entrant], rounds: int) -> dict[str, Timing]:
-    """Give each entrant one turn a round, in an order that rotates. Its better setting counts."""
-    names = list(entrants)
-    seconds = {name: [[] for _ in entrants[name].settings] for name in names}
-    for lap in range(rounds):
-        shift = lap % max(1, len(names))
-        for name in names[shift:] + names[:shift]:
-            for so_far, new in zip(
-                seconds[name], _turn(entrants[name], 1000 * (lap + 1)), strict=True
-            ):
-                so_far += new
-    return {
-        name: min(map(summarise, seconds[name], entrant.settings), key=lambda t: t.median_ms)
-        for name, entrant in entrants.items()
-    }
-
-
-def summarise(seconds: list[float], setting: Setting | None = None) -> Timing:
+def summarise(seconds: Sequence[float]) -> Timing:
     low, median, high = (1e3 * np.percentile(seconds, [25, 50, 75])).tolist()
-    return Timing(median, (low, high), len(seconds), setting or {})
+    return Timing(median, (low, high), len(seconds))
 
 
 def check_agreement(fingerprints: dict[str, dict[int, np.ndarray]]) -> None:
@@ -190,10 +201,15 @@ def check_agreement(fingerprints: dict[str, dict[int, np.ndarray]]) -> None:
 
 
 def race(
-    teams: dict[str, Team], workload: Workload, options: Options, rounds: int = ROUNDS
+    teams: dict[str, Team],
+    workload: Workload | dict[str, Workload],
+    options: Options,
+    rounds: int = ROUNDS,
 ) -> dict[str, Timing]:
-    entrants = {name: enter(team, workload, options) for name, team in teams.items()}
-    timings = interleave(entrants, options.size(rounds, 1))
+    """Time one workload, or one for each team where they are forms of the same computation."""
+    each = workload if isinstance(workload, dict) else dict.fromkeys(teams, workload)
+    entrants = {name: enter(team, each[name], options) for name, team in teams.items()}
+    timings = interleave(entrants, options.laps(rounds))
     check_agreement({name: entrant.fingerprints for name, entrant in entrants.items()})
     return timings
 

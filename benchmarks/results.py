@@ -3,15 +3,22 @@
 import math
 from dataclasses import dataclass, field
 
+LEVEL = 0.9  # a speed within a tenth of another's is a tie
+FLAT_MB = 5  # counts as no growth; the mistakes that it guards against cost over 100 MB
+
 
 @dataclass(frozen=True)
 class Options:
     workers: int
     contenders: tuple[str, ...]
     quick: bool = False
+    rounds: int | None = None  # in place of each workload's own number
 
     def size(self, full: int, quick: int) -> int:
         return quick if self.quick else full
+
+    def laps(self, usual: int) -> int:
+        return self.rounds or self.size(usual, 1)
 
 
 @dataclass(frozen=True)
@@ -22,6 +29,7 @@ class Timing:
     quartiles_ms: tuple[float, float]
     steps: int
     setting: dict[str, object] = field(default_factory=dict)
+    cpu_ms: float | None = None  # the median for the trainer alone, all its threads
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import math
 import multiprocessing
 import os
 import queue
@@ -27,7 +28,9 @@ class Rival(Contender):
 
     def load(self, workload: Workload) -> Choices:
         super().load(workload)
-        counts = {1} | {min(self.seat.workers * 2**k, workload.samples) for k in range(5)}
+        counts = {1} | {
+            min(math.ceil(self.seat.workers * 2**k), workload.samples) for k in range(-2, 5)
+        }
         return {**self.styles, "chunks": sorted(counts)}
 
     def step(self, batch: Batch, *, chunks: int, **style: Any) -> None:

@@ -1,4 +1,4 @@
-"""Many workers, many samples, many bytes, and a GPU."""
+"""Many workers, their start-up, and a GPU."""
 
 import functools
 import os
@@ -6,17 +6,14 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-import psutil
 import torch
 
 import lossfleet
 
 from . import losses, workloads
 from .contender import Lossfleet
-from .growth import grow
 from .meter import measure, share_of_ideal
-from .peers import RETURNED
-from .processes import idle_percent
+from .processes import idle_percent, own_processes
 from .race import launch, line_up, race, speed, summarise
 from .results import Figure, Options, Result
 from .workloads import Batch, Loss, Step
@@ -25,25 +22,17 @@ GPU_CORES = 16
 
 
 class Crowd(Lossfleet):
-    """A trainer whose only descendants are its fleet: one node, and that node's workers."""
+    """A trainer whose only descendants are its fleet."""
 
     def survey(self, options: Options) -> Result:
         workers = self.seat.workers
         workload = workloads.waiting(4 * workers, 0.05)
-        trainer, step = psutil.Process(), workload.through(self.fleet)
-        for number in range(options.size(5, 0)):  # workers are still starting
-            step(workload.inputs(number))
         reading = measure(self.fleet, workload, options.size(15, 1))
-
-        processes = trainer.children(recursive=True)
-        leaves = [worker for node in trainer.children() for worker in node.children()]
-        if len(leaves) != workers:
-            raise RuntimeError(f"found {len(leaves)} worker processes in place of {workers}")
-        private = max(worker.memory_full_info().uss for worker in leaves) / 1e6
+        private = max(worker.memory_full_info().uss for worker in self.workers) / 1e6
         time.sleep(0 if options.quick else 0.5)
-        idle = idle_percent([trainer, *processes], options.size(5000, 100) / 1000)
+        idle = idle_percent(own_processes(), options.size(5000, 100) / 1000)
         figures = [
-            share_of_ideal(reading, workload, workers, 85),
+            share_of_ideal(reading, workload, workers, 90),
             Figure("private memory of the largest worker afterwards", private, "MB", at_most=30),
             Figure("share of a core when idle, trainer included", idle, "%", at_most=1),
         ]
@@ -73,25 +62,6 @@ def _start_up(options: Options) -> Result:
     figure = Figure("16 workers over one", many.median_ms / one.median_ms, "x", at_most=1.5)
     description = "from Fleet() to the gradient of a first call of 32 samples"
     return Result("start-up", description, [figure], {"1 worker": one, "16 workers": many})
-
-
-def _tenfold(name: str, description: str, small: Loss, options: Options) -> Result:
-    growth = grow(small, replace(small, samples=10 * small.samples), options)
-    ratio = growth.after_mb / growth.before_mb if growth.before_mb > 0 else None
-    memory = Figure("memory, ten times the work over one", ratio, "x", at_most=11)
-    figures = [growth.time_figure(), *growth.memory_figures(), memory]
-    return Result(name, description, figures, growth.timings)
-
-
-def _more_samples(options: Options) -> Result:
-    # The cheapest loss, so that computation does not hide what the bookkeeping costs.
-    small = Loss(samples=options.size(10_000, 20), **RETURNED)
-    return _tenfold("more-samples", "10,000 and 100,000 samples of 100 floats", small, options)
-
-
-def _more_bytes(options: Options) -> Result:
-    small = workloads.large(options.size(64, 2))
-    return _tenfold("more-bytes", "batches of 64 and 640 MiB", small, options)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -141,8 +111,6 @@ def _gpu(options: Options) -> Result:
 MEASUREMENTS = {
     "many-workers": _many_workers,
     "start-up": _start_up,
-    "more-samples": _more_samples,
-    "more-bytes": _more_bytes,
     "gpu": _gpu,
 }
 NAMES = tuple(MEASUREMENTS)

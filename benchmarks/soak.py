@@ -20,7 +20,7 @@ from torch import Tensor, nn
 
 import lossfleet
 
-from .processes import memory_mb
+from .processes import find_workers, memory_mb, own_processes
 from .report import markdown
 from .results import Figure, Result
 
@@ -57,7 +57,7 @@ def head_error(state: Tensor, target: Tensor, head: nn.Module) -> Tensor:
 
 
 def usage() -> Usage:
-    processes = [psutil.Process(), *psutil.Process().children(recursive=True)]
+    processes = own_processes()
     return Usage(
         memory_mb(processes),
         sum(process.num_fds() for process in processes),
@@ -65,9 +65,10 @@ def usage() -> Usage:
     )
 
 
-def kill_a_worker(chance: random.Random) -> None:
-    (supervisor,) = psutil.Process().children()
-    chance.choice(supervisor.children()).kill()
+def all_workers(fleet: "lossfleet.Fleet", count: int) -> list[psutil.Process]:
+    """Wait for every worker. The calls that this takes must not shift the run's random draws."""
+    with torch.random.fork_rng([]):
+        return find_workers(fleet, count)
 
 
 def train(steps: int, workers: int, kills: dict[int, float], label: str) -> Outcome:
@@ -82,10 +83,11 @@ def train(steps: int, workers: int, kills: dict[int, float], label: str) -> Outc
         console = Console(stderr=True)
         for step in track(range(steps), label, console=console, auto_refresh=False):
             x = torch.randn(8, 4, 6)
-            killer = threading.Timer(kills.get(step, 0), kill_a_worker, [chance])
-            began = time.perf_counter()
             if step in kills:
+                victim = chance.choice(all_workers(fleet, workers))
+                killer = threading.Timer(kills[step], victim.kill)
                 killer.start()
+            began = time.perf_counter()
             optimizer.zero_grad()
             criterion(layer(front(x), cell=cell), x.mean((1, 2)), head=head).backward()
             optimizer.step()
@@ -94,16 +96,9 @@ def train(steps: int, workers: int, kills: dict[int, float], label: str) -> Outc
                 killer.join()
             if step + 1 in (steps // 5, steps):
                 # Until every worker is back and warm, there would be less to count.
-                with torch.random.fork_rng([]):
-                    while len(set(fleet.map(_pid, range(4 * workers)))) < workers:
-                        pass
+                all_workers(fleet, workers)
                 readings.append(usage())
         return Outcome(parameters, seconds, *readings, fleet.stats())
-
-
-def _pid(_: int) -> int:
-    time.sleep(0.01)
-    return psutil.Process().pid
 
 
 def soak(steps: int, count: int, workers: int) -> Result:

@@ -19,7 +19,7 @@ from torch import Tensor
 import lossfleet
 
 from . import losses
-from .injection import MeanLoss, evaluate_here, resolve
+from .injection import MeanLoss, RaggedMeanLoss, evaluate_here, resolve
 
 
 class Batch(NamedTuple):
@@ -40,6 +40,10 @@ def drift(step: int) -> float:
     return step * 0.618 % 1
 
 
+def as_lambda(fn: Callable) -> Callable:
+    return lambda pred, target, **shared: fn(pred, target, **shared)
+
+
 def deal(costs: list[float], hands: int) -> list[list[int]]:
     """Split indices into hands of nearly equal cost: dearest first, each to the lightest hand."""
     dealt: list[list[int]] = [[] for _ in range(hands)]
@@ -56,6 +60,7 @@ class Workload(abc.ABC):
     samples: int = 32
     shape: tuple[int, ...] = (100,)
     target_shape: tuple[int, ...] | None = None
+    built: str = "once"  # the criterion; or in every step, from the "function" or a new "lambda"
 
     def inputs(self, step: int) -> Batch:
         pred = noise(self.samples, *self.shape, seed=0) + drift(step)
@@ -78,6 +83,17 @@ class Workload(abc.ABC):
     def through(self, fleet: "lossfleet.Fleet") -> Step:
         """The same step on a fleet."""
 
+    def criterion(self, fleet: "lossfleet.Fleet", fn: Callable, **options: Any) -> Callable:
+        """``fleet.loss(fn)``, built as often as ``built`` says."""
+        if self.built == "once":
+            return fleet.loss(fn, **options)
+
+        def call(*batch: Any, **shared: Any) -> Tensor:
+            new = fn if self.built == "function" else as_lambda(fn)
+            return fleet.loss(new, **options)(*batch, **shared)
+
+        return call
+
     def fingerprint(self, batch: Batch) -> np.ndarray:
         """A random projection of each sample's gradient. Shares add up to the whole batch's."""
         gradient = batch.pred.grad.flatten(1).cpu()
@@ -93,6 +109,7 @@ class Loss(Workload):
     function: str = "benchmarks.losses:squared_error"
     grad: str = "autograd"
     shared: dict[str, Any] = field(default_factory=dict)
+    guards: dict[str, Any] = field(default_factory=dict)  # options that only a fleet has
 
     def plain(self, batch: Batch) -> None:
         if self.grad == "returned":
@@ -107,7 +124,7 @@ class Loss(Workload):
 
     def through(self, fleet: "lossfleet.Fleet") -> Step:
         fn, returned = resolve(self.function), self.grad == "returned"
-        criterion = fleet.loss(fn, grad=self.grad, numpy=returned)
+        criterion = self.criterion(fleet, fn, grad=self.grad, numpy=returned, **self.guards)
         return lambda batch: criterion(batch.pred, batch.target, **self.shared).backward()
 
 
@@ -134,6 +151,27 @@ class Integration(Loss):
         return batch.target[:, 1].tolist()
 
 
+@dataclass(frozen=True, kw_only=True)
+class Ragged(Loss):
+    """A list of samples of 50 to 149 numbers, each with one number as its target."""
+
+    shape: tuple[int, ...] = (150,)
+    target_shape: tuple[int, ...] = (1,)
+
+    def inputs(self, step: int) -> Batch:
+        dense = super().inputs(step)
+        rows = (row[: 50 + 37 * (i + step) % 100] for i, row in enumerate(dense.pred.detach()))
+        return Batch([row.clone().requires_grad_() for row in rows], dense.target)
+
+    def injected(self, batch: Batch, spread: Callable, chunks: int) -> None:
+        loss = (self.function, self.grad, self.shared)
+        RaggedMeanLoss.apply(batch.target, loss, spread, chunks, *batch.pred).backward()
+
+    def fingerprint(self, batch: Batch) -> np.ndarray:
+        direction = noise(*self.shape, seed=2)
+        return np.array([float(row.grad @ direction[: len(row)]) for row in batch.pred])
+
+
 def sequential(steps: int, samples: int = 32) -> Loss:
     function = "benchmarks.losses:recurrence_error"
     return Loss(function=function, samples=samples, shape=(steps, 8), target_shape=(8,))
@@ -144,8 +182,9 @@ def large(mebibytes: int, **changes: Any) -> Loss:
     return Loss(samples=mebibytes // 2, shape=(2**19,), target_shape=(1,), **changes)
 
 
-def waiting(samples: int, seconds: float) -> Loss:
-    return Loss(function="benchmarks.losses:waiting", samples=samples, shared={"seconds": seconds})
+def waiting(samples: int, seconds: float, function: str = "waiting") -> Loss:
+    function = f"benchmarks.losses:{function}"
+    return Loss(function=function, samples=samples, shared={"seconds": seconds})
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -199,10 +238,15 @@ class WholeModel(Workload):
     """A recurrent model on ragged sequences, and one step of Adam."""
 
     length: int = 10  # on average
+    width: int = 300  # 100,501 parameters
 
     @functools.cached_property
     def model(self) -> losses.SequenceRegressor:
-        return losses.SequenceRegressor()
+        return losses.SequenceRegressor(self.width)
+
+    @property
+    def model_bytes(self) -> int:
+        return sum(parameter.nbytes for parameter in self.model.parameters())
 
     @functools.cached_property
     def optimizer(self) -> torch.optim.Optimizer:
@@ -241,7 +285,7 @@ class WholeModel(Workload):
         self.descend(self.loss(batch))
 
     def through(self, fleet: "lossfleet.Fleet") -> Step:
-        criterion = fleet.loss(losses.model_error)
+        criterion = self.criterion(fleet, losses.model_error)
         return lambda batch: self.descend(criterion(batch.pred, batch.target, model=self.model))
 
     def fingerprint(self, batch: Batch) -> np.ndarray:
