@@ -9,7 +9,7 @@ from dataclasses import replace
 from . import workloads
 from .contender import Lossfleet
 from .processes import Team
-from .race import DUEL_ROUNDS, launch, line_up, race, speed
+from .race import launch, line_up, race, speed
 from .results import LEVEL, Figure, Options, Result
 from .workloads import Loss, Ragged, WholeModel
 
@@ -38,6 +38,7 @@ REBUILT = {
     ),
 }
 NAMES = (*CROWD, "crowd-cpu", "spinning", *REBUILT)
+REBUILT_ROUNDS = 24  # the differences are small, and the steps short
 
 
 def run(names: list[str], options: Options) -> Iterator[Result]:
@@ -55,7 +56,7 @@ def _crowd(names: list[str], options: Options) -> Iterator[Result]:
     with line_up(["pool", "lossfleet"], replace(options, workers=options.size(64, 8))) as teams:
         for name in (name for name in names if name in CROWD):
             form, workload, target = CROWD[name]
-            timings = race(teams, workload, options, DUEL_ROUNDS)
+            timings = race(teams, workload, options)
             figure = Figure("speed over Pool", speed(timings, "pool"), "x", target)
             yield Result(name, f"64 workers, 128 samples that wait 2 ms; {form}", [figure], timings)
         if "crowd-cpu" in names:
@@ -64,7 +65,7 @@ def _crowd(names: list[str], options: Options) -> Iterator[Result]:
 
 def _trainer_cpu(crowd: Team, options: Options) -> Result:
     with launch({"4 workers": Lossfleet}, 4) as teams:
-        timings = race({**teams, "64 workers": crowd}, WAITING, options, DUEL_ROUNDS)
+        timings = race({**teams, "64 workers": crowd}, WAITING, options)
     few, many = (timing.cpu_ms for timing in timings.values())
     figures = [
         Figure("the trainer's CPU time, 4 workers", few, "ms"),
@@ -101,7 +102,7 @@ def _rebuilt(names: list[str], options: Options) -> Iterator[Result]:
         for name in names:
             form, workload = REBUILT[name]
             sides = {"kept": replace(workload, built="once"), "rebuilt": workload}
-            timings = race(teams, sides, options, DUEL_ROUNDS)
+            timings = race(teams, sides, options, REBUILT_ROUNDS)
             ratio = timings["kept"].median_ms / timings["rebuilt"].median_ms
             figure = Figure("speed over a kept criterion", ratio, "x", LEVEL)
             yield Result(name, f"a criterion built in every step; {form}", [figure], timings)

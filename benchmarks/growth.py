@@ -92,7 +92,7 @@ def _time_and_memory(name: str, teams: dict[str, Team], options: Options) -> Res
     }[name]
     pair = small, replace(small, samples=10 * small.samples)
     before, after = _peaks(teams, pair, 2, options)
-    timings = _rounds({side: Entrant(team) for side, team in teams.items()}, options)  # warm by now
+    timings = _rounds(teams, options)  # loaded and warm by now
     figures = [_time_figure(timings), *_memory_figures(before, after)]
     if name == "model-growth":
         figures.append(Figure("rise in that peak", after - before, "MB", at_most=FLAT_MB))
@@ -115,14 +115,15 @@ def _memory_figures(before: float, after: float) -> list[Figure]:
 
 def _times(teams: dict[str, Team], pair: Pair, options: Options) -> dict[str, Timing]:
     """Both sides warm up on the smaller job, since one step of the larger may take very long."""
-    entrants = {side: enter(team, pair[0], options) for side, team in teams.items()}
+    for team in teams.values():
+        enter(team, pair[0], options)
     with teams["10x"].turn():
         teams["10x"].call("load", pair[1])
-    entrants["10x"].pace *= 10
-    return _rounds(entrants, options)
+    return _rounds(teams, options)
 
 
-def _rounds(entrants: dict[str, Entrant], options: Options) -> dict[str, Timing]:
+def _rounds(teams: dict[str, Team], options: Options) -> dict[str, Timing]:
+    entrants = {side: Entrant(team) for side, team in teams.items()}
     return interleave(entrants, options.laps(ROUNDS), DEADLINE if options.rounds else SECONDS)
 
 

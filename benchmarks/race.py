@@ -41,7 +41,6 @@ CONTENDERS: dict[str, type[Contender]] = {
 }
 
 ROUNDS = 10  # with every contender, each comes first once
-DUEL_ROUNDS = 24  # for two contenders, which are quick to time
 TURN_SECONDS = 0.08  # timed, at least one step
 SETTLE_SECONDS = 0.03  # untimed, at least one step
 SETTLED_SECONDS = 0.5  # a step this long needs no untimed one before it
@@ -115,6 +114,7 @@ class Entrant:
             for index, setting in enumerate(self.settings):
                 numbers = range(first + index * count, first + (index + 1) * count)
                 self.timed.setdefault(repr(setting), []).extend(self.run(numbers, setting))
+        self.pace = self.timing(self.setting).median_ms / 1e3
 
     def timing(self, setting: Setting) -> Timing:
         seconds, cpu_seconds, _ = zip(*self.timed[repr(setting)], strict=True)

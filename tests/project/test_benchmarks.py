@@ -1,5 +1,6 @@
 """The benchmarks run, and their harness notices what it claims to."""
 
+import contextlib
 import functools
 import importlib
 import json
@@ -10,11 +11,13 @@ import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
+
+import lossfleet
 
 ROOT = Path(__file__).resolve().parents[2]
 Load = Callable[[str], ModuleType]
@@ -82,6 +85,34 @@ def test_hand_written_function_gives_the_gradient_of_the_mean(load: Load) -> Non
     batch = workload.inputs(3)
     workload.injected(batch, load("injection").evaluate_here, 3)
     torch.testing.assert_close(batch.pred.grad, 2 * (batch.pred - batch.target) / 7)
+
+
+def test_hand_written_function_gives_each_ragged_sample_its_gradient(load: Load) -> None:
+    workload = load("workloads").Ragged(samples=7)
+    batch = workload.inputs(3)
+    workload.injected(batch, load("injection").evaluate_here, 3)
+    assert len({len(row) for row in batch.pred}) == 7
+    for row, target in zip(batch.pred, batch.target, strict=True):
+        torch.testing.assert_close(row.grad, 2 * (row - target) / 7)
+
+
+def test_a_peer_finishes_the_race_with_its_faster_setting(load: Load) -> None:
+    def run(method: str, numbers: range, setting: dict) -> list:
+        asked.append(setting["chunks"])
+        return [[(1 / setting["chunks"], 0.1, np.ones(1)) for _ in numbers]]
+
+    race, asked = load("race"), []
+    team = SimpleNamespace(turn=contextlib.nullcontext, call=run)
+    entrant = race.Entrant(team, {"chunks": 1}, runner_up={"chunks": 2})
+    timing = race.interleave({"pool": entrant}, 4)["pool"]
+    assert asked == [1, 2, 1, 2, 2, 2]
+    assert (timing.median_ms, timing.steps, timing.setting) == (500, 4, {"chunks": 2})
+
+
+def test_workers_are_found_by_asking_them(load: Load, local: lossfleet.Fleet) -> None:
+    found = {worker.pid for worker in load("processes").find_workers(local, 2)}
+    assert len(found) == 2
+    assert found >= set(local.map(lambda _: os.getpid(), range(8)))
 
 
 def test_returned_gradient_matches_finite_differences(load: Load) -> None:
