@@ -20,7 +20,7 @@ def recorded():
 
 
 def test_a_model_trains_as_on_the_cpu_with_backward_on_another_thread(accelerator):
-    here = nn.Sequential(nn.Linear(3, 4), nn.LayerNorm(4), nn.Tanh())
+    here = nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4), nn.Tanh())
     there = copy.deepcopy(copy.deepcopy(here).to(accelerator.device))
     x, threads = torch.randn(5, 3), []
     there[0].weight.register_hook(lambda _: threads.append(threading.get_ident()))
@@ -32,6 +32,24 @@ def test_a_model_trains_as_on_the_cpu_with_backward_on_another_thread(accelerato
     torch.save(there.state_dict(), file := io.BytesIO())
     saved = torch.load(io.BytesIO(file.getvalue()), map_location="cpu")
     assert_close(saved, here.state_dict())
+
+
+def test_autocast_and_the_gradient_scaler_work(accelerator):
+    model, kind = nn.Linear(2, 2).to(accelerator.device), accelerator.device.type
+    optimizer, scaler = torch.optim.SGD(model.parameters()), torch.amp.GradScaler(kind, 2.0**20)
+    with torch.autocast(kind, torch.float16):
+        output = model(torch.ones(3, 2, device=accelerator.device)).relu() + model.bias.half()
+    scaler.scale(output.float().sum()).backward()
+    scaler.step(optimizer)
+    scaler.update()
+    assert (output.dtype, scaler.get_scale()) == (torch.float16, 2.0**19)
+
+
+def test_a_loss_on_a_busy_device_matches_the_loop(accelerator, local):
+    x = torch.randn(4, 3, device=accelerator.device, requires_grad=True)
+    accelerator.keep_busy()
+    local.loss(lambda row: row.sin().sum(), reduction="sum")(x + 1).backward()
+    assert_close(x.grad, (x + 1).cos())
 
 
 def test_an_operator_refuses_tensors_of_two_devices(accelerator):

@@ -12,8 +12,8 @@ on a GPU. A process has only one accelerator, so without the option each runs in
 own, as one slow test.
 
 The simulated device has real tensors, autograd threads, streams, events and pinned memory, through
-`torch.accelerator`, `torch.Stream` and `torch.Event`. It has no convolution, sparse tensors or
-autocast rules, draws from the CPU's generator, and does not update a batch norm's statistics.
+`torch.accelerator`, `torch.Stream` and `torch.Event`. It has no convolution or sparse tensors,
+autocasts `linear` alone, and draws from the CPU's generator.
 """
 
 import contextlib

@@ -30,6 +30,18 @@ def build():
     return library
 
 
+def autocast_linear(*tensors):
+    dtype = torch.get_autocast_dtype("sim")
+    with torch.autocast("sim", enabled=False):
+        return torch.nn.functional.linear(*(t if t is None else t.to(dtype) for t in tensors))
+
+
+def batch_norm(x, weight, bias, mean, variance, *options):
+    """By way of the operator that declares its writes, so that they are copied back."""
+    statistics = () if mean is None else (mean, variance)
+    return torch._native_batch_norm_legit(x, weight, bias, *statistics, *options)
+
+
 def register():
     """Cannot be undone, and must come before the process's first backward pass."""
     library = CDLL(build())
@@ -46,4 +58,13 @@ def register():
     module.manual_seed_all = module.set_rng_state = lambda *_: None
     module.get_rng_state = lambda *_: torch.empty(0, dtype=torch.uint8, device="cpu")
     torch._register_device_module("sim", module)
+    rules, other_operators = (
+        torch.library.Library("aten", "IMPL"),
+        torch.library.Library("_", "IMPL"),
+    )
+    rules.impl("native_batch_norm", batch_norm, "PrivateUse1")
+    rules.impl("linear", autocast_linear, "AutocastPrivateUse1")
+    other_operators.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
+    # They last only while something holds them.
+    module.libraries = rules, other_operators
     return library
