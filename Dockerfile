@@ -1,11 +1,13 @@
-# One image for nodes and trainer, since code travels only within one version of Python.
+# One recipe for nodes and trainer, since code travels only within one version of Python.
 FROM python:3.11-slim
 
 ENV PIP_NO_CACHE_DIR=1 PIP_ROOT_USER_ACTION=ignore PYTHONUNBUFFERED=1
 
 # A layer of its own, so that a change to lossfleet does not download it again.
 ARG TORCH=2.13.0
-RUN pip install torch==$TORCH
+# The CPU build, unless the image is for a GPU: the CUDA build is several GB larger.
+ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
+RUN pip install --index-url $TORCH_INDEX torch==$TORCH
 
 COPY . /opt/lossfleet
 RUN pip install "/opt/lossfleet[examples]"

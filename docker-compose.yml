@@ -44,6 +44,11 @@ services:
   trainer-gpu:
     <<: *trainer
     profiles: [gpu]
+    build:
+      context: .
+      args:
+        TORCH_INDEX: https://pypi.org/simple
+    command: [python, /opt/lossfleet/examples/forecast.py, --device, cuda, --output, out/forecast.png]
     deploy:
       resources:
         reservations:

@@ -146,7 +146,10 @@ def main(argv=None):
     parser.add_argument(
         "--output", type=Path, default="out/forecast.png", help="the plot's file (%(default)s)"
     )
+    parser.add_argument("--device", choices=["cpu", "cuda"], help="the model's (a GPU, if any)")
     args = parser.parse_args(argv)
+    if args.device == "cuda" and not torch.cuda.is_available():
+        parser.error("--device cuda: torch finds no GPU")
     if args.steps < 2:
         parser.error("--steps must be at least 2: one for the plain loop and one for the fleet")
 
@@ -154,7 +157,7 @@ def main(argv=None):
     # very cores that local workers are about to need. A model this small gains nothing from them.
     torch.set_num_threads(1)
     torch.manual_seed(0)
-    device = "cuda" if torch.cuda.is_available() else "cpu"
+    device = args.device or ("cuda" if torch.cuda.is_available() else "cpu")
     series = load_series()
     weeks = torch.tensor(series.to_numpy() / SCALE, dtype=torch.float32, device=device)
     model = Forecaster().to(device)

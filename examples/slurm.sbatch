@@ -5,11 +5,14 @@
 #     sbatch examples/slurm.sbatch                       # the demo
 #     sbatch --nodes=8 examples/slurm.sbatch train.py    # a script that calls lossfleet.connect()
 #
+# For a trainer on a GPU machine of its own, submit slurm_gpu.sbatch.
+#
 #SBATCH --job-name=lossfleet
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=1
 #SBATCH --cpus-per-task=8
 #SBATCH --time=00:30:00
+#SBATCH --no-kill
 set -euo pipefail
 
 # The job gets a key and a folder of announcements that no other job shares.
@@ -18,10 +21,13 @@ trap 'kill $(jobs -p) 2>/dev/null || true; wait; rm -rf "$job"' EXIT
 export LOSSFLEET_KEY_FILE="$job/key" LOSSFLEET_ADDRESS="dir:$job/nodes"
 lossfleet keygen
 
-# Not every cluster confines a task to its cores, so the count is spelled out. Port 0 picks a free
-# port, since other jobs may share the machine.
-srun --cpus-per-task="$SLURM_CPUS_PER_TASK" --kill-on-bad-exit=0 \
-    lossfleet serve --listen 0.0.0.0:0 --workers "$SLURM_CPUS_PER_TASK" --announce "$job/nodes" &
+# In a heterogeneous job, the nodes get the second component. Their step must outlive a machine that
+# fails, a node that crashes and a node that has drained. Not every cluster confines a task to its
+# cores, so the count is spelled out. Port 0 picks a free port, since jobs may share a machine.
+cores=${SLURM_CPUS_PER_TASK_HET_GROUP_1:-$SLURM_CPUS_PER_TASK}
+srun ${SLURM_HET_SIZE:+--het-group=1} --cpus-per-task="$cores" \
+    --no-kill --kill-on-bad-exit=0 --wait=0 \
+    lossfleet serve --listen 0.0.0.0:0 --workers "$cores" --announce "$job/nodes" &
 nodes=$!
 
 # Importing torch from a shared file system can take longer than connect() waits.
@@ -30,5 +36,7 @@ until compgen -G "$job/nodes/*" >/dev/null; do
     sleep 1
 done
 
+# As a step, so that sbatch's --signal reaches it.
 (($#)) || set -- examples/forecast.py
-python "$@"
+cores=${SLURM_CPUS_PER_TASK_HET_GROUP_0:-$SLURM_CPUS_PER_TASK}
+srun --overlap --nodes=1 --ntasks=1 --relative=0 --cpus-per-task="$cores" python "$@"

@@ -28,8 +28,8 @@ def launch_on_ray(nodes: int, workers: int) -> Fleet:
     """A fleet of new nodes on a Ray cluster, which end when it closes.
 
     It uses the cluster of ``ray.init()``, and calls that itself if you have not. Each node reserves
-    one CPU for each of its workers. lossfleet must be installed on the cluster's machines, and
-    here with the extra ``ray``.
+    one CPU for each of its workers, outside any placement group that the caller is in. lossfleet
+    must be installed on the cluster's machines, and here with the extra ``ray``.
 
     Args:
         nodes: how many nodes.
@@ -50,7 +50,9 @@ def launch_on_ray(nodes: int, workers: int) -> Fleet:
             path = Path(folder, "key")
             keys.create(path)
             key, text = keys.read(path), path.read_text()
-        keeper: Any = ray.remote(num_cpus=workers, max_restarts=-1)(_keeper())
+        # Left unsaid, the actors would inherit the trainer's placement group, which it fills.
+        actor = ray.remote(num_cpus=workers, max_restarts=-1, scheduling_strategy="DEFAULT")
+        keeper: Any = actor(_keeper())
         placed = _Placed([keeper.remote(text, workers) for _ in range(nodes)], workers)
         ending.callback(placed.end)
         fleet = reach([placed], key, _WAIT_SECONDS, retries=2)

@@ -1,12 +1,66 @@
-"""How many workers this process may start."""
+"""How many workers this process may start, beside the other trainers of its launcher."""
 
+import contextlib
+import multiprocessing
 import os
+import re
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
 
 
 def default_workers(threads: int) -> int:
     """The cores within affinity and cgroup quota, shared among threads and a machine's ranks."""
     from loky import cpu_count
 
-    ranks = max(1, int(os.environ.get("LOCAL_WORLD_SIZE") or 1))
-    cores: int = cpu_count()
-    return max(1, cores // threads // ranks)
+    found = _trainers()
+    ranks = max(len(found), int(os.environ.get("LOCAL_WORLD_SIZE") or 1))
+    # Ranks that are bound to cores of their own divide what they have together. Affinity belongs
+    # to a thread, so a new one can count that, within the quota, and leave this one as it is.
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(_use_cores_of, found).result()
+        together = thread.submit(cpu_count).result()
+    share: int = min(cpu_count(), together // ranks)
+    return max(1, share // threads)
+
+
+def _use_cores_of(processes: list[psutil.Process]) -> None:
+    if hasattr(os, "sched_setaffinity"):
+        for process in processes:
+            with contextlib.suppress(OSError):
+                os.sched_setaffinity(0, os.sched_getaffinity(0) | os.sched_getaffinity(process.pid))
+
+
+def _trainers() -> list[psutil.Process]:
+    """This process and the other ranks on its machine. Only torchrun says how many they are."""
+    me = psutil.Process()
+    spawned = multiprocessing.parent_process() is not None
+    if not (spawned or "LOCAL_RANK" in os.environ):
+        return [me]
+    parent = me.parent()
+    siblings = parent.children() if parent else [me]
+    if spawned:
+        # The command lines of mp.spawn's ranks differ only in the numbers of their pipes.
+        command = _command(me)
+        return [process for process in siblings if _command(process) == command]
+    # Under Lightning's launcher, rank 0 is the parent of the others.
+    ranks = {_rank(process): process for process in siblings + me.children()}
+    ranks = {"0": parent or me, **ranks, os.environ["LOCAL_RANK"]: me}
+    return [process for rank, process in ranks.items() if rank]
+
+
+def _command(process: psutil.Process) -> str:
+    try:
+        return re.sub(r"\d+", "", " ".join(process.cmdline()))
+    except psutil.Error:
+        return ""
+
+
+def _rank(process: psutil.Process) -> str:
+    """The local rank that it started with, if it belongs to this job."""
+    try:
+        variables = process.environ()
+    except psutil.Error:
+        return ""
+    same_job = variables.get("MASTER_PORT") == os.environ.get("MASTER_PORT")
+    return variables.get("LOCAL_RANK", "") if same_job else ""
