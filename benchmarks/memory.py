@@ -52,7 +52,7 @@ class Holder(Lossfleet):
 
         train(8)  # what a worker needs for any model is not this one's doing
         before = private()
-        found = train(options.size(3000, 50))
+        found = train(options.size(2000, 50))
         rise = (private() - before).max() / self.workload.model_bytes
 
         loop = Contender(self.seat)
@@ -60,7 +60,7 @@ class Holder(Lossfleet):
         expected = {3: loop.run(range(3, 4), {})[0].fingerprint}
         check_agreement({"loop": expected, "lossfleet": found})
         figure = Figure("largest private memory, over the model's size", rise, "x", at_most=2.2)
-        description = "8 workers after 4 steps of a trainable model of 36 MB"
+        description = "8 workers after 4 steps of a trainable model of 16 MB"
         return Result("worker-memory", description, [figure])
 
 
