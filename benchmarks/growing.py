@@ -118,7 +118,7 @@ def _first_is_slow(index: Tensor, weights: Tensor, seconds: float) -> Tensor:
 def ordered_sums(fleet: "lossfleet.Fleet", count: int) -> Step:
     criterion = fleet.loss(_first_is_slow, reduction="sum")
     weights = torch.ones(WEIGHTS, requires_grad=True)
-    torch.use_deterministic_algorithms(True)  # this trainer runs nothing else
+    torch.use_deterministic_algorithms(True)  # this trainer measures nothing else
 
     def step(batch: Batch) -> None:
         # Long enough for all the other samples to finish first.
@@ -135,7 +135,7 @@ def _refuse(sample: Tensor) -> Tensor:
 def caught_errors(fleet: "lossfleet.Fleet", count: int) -> Step:
     criterion = fleet.loss(_refuse)
     samples = torch.ones(BATCH_MB, 250_000, requires_grad=True)
-    gc.disable()  # when it runs is chance; this trainer runs nothing else
+    gc.disable()  # when it runs is chance; this trainer measures nothing else
 
     def step(batch: Batch) -> None:
         for _ in range(count):

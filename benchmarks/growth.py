@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Iterator
-from contextlib import AbstractContextManager
 from dataclasses import replace
 
 from . import growing, workloads
@@ -48,25 +47,29 @@ NAMES = (*TIMED, *PILES, "more-samples", "more-bytes", "model-growth")
 def run(names: list[str], options: Options) -> Iterator[Result]:
     if "lossfleet" not in options.contenders:
         return
-    if timed := [name for name in names if name in TIMED]:
-        with _two_fleets(options) as teams:
-            for name in timed:
-                description, pair = _jobs(*TIMED[name], options)
-                timings = _times(teams, pair, options)
-                yield Result(name, description, [_time_figure(timings)], timings)
-    for name in (name for name in names if name not in TIMED):
-        # Fresh trainers and fleets, so that none inherits buffers.
-        with _two_fleets(options) as teams:
-            yield (_pile if name in PILES else _time_and_memory)(name, teams, options)
-
-
-def _two_fleets(options: Options) -> AbstractContextManager[dict[str, Team]]:
-    return launch({"1x": Lossfleet, "10x": Lossfleet}, options.workers)
+    # Where memory counts, trainers and fleets are fresh, so that none inherits buffers.
+    together = [name for name in names if name in TIMED or options.quick]
+    for group in filter(None, [together, *([name] for name in names if name not in together)]):
+        with launch({"1x": Lossfleet, "10x": Lossfleet}, options.workers) as teams:
+            for name in group:
+                measure = _time if name in TIMED else _pile if name in PILES else _time_and_memory
+                yield measure(name, teams, options)
 
 
 def _jobs(build: growing.Build, size: int, counts: str, options: Options) -> tuple[str, Pair]:
     small = options.size(size, 1)
     return f"{size:,} and {10 * size:,} {counts}", (Job(build, small), Job(build, 10 * small))
+
+
+def _time(name: str, teams: dict[str, Team], options: Options) -> Result:
+    description, (small, big) = _jobs(*TIMED[name], options)
+    # Both sides warm up on the smaller job, since one step of the larger may take very long.
+    for team in teams.values():
+        enter(team, small, options)
+    with teams["10x"].turn():
+        teams["10x"].call("load", big)
+    timings = _rounds(teams, options)
+    return Result(name, description, [_time_figure(timings)], timings)
 
 
 def _pile(name: str, teams: dict[str, Team], options: Options) -> Result:
@@ -111,15 +114,6 @@ def _memory_figures(before: float, after: float) -> list[Figure]:
         Figure("peak memory above an idle fleet, 10x", after, "MB"),
         Figure("memory, ten times the work over one", ratio, "x", at_most=LINEAR),
     ]
-
-
-def _times(teams: dict[str, Team], pair: Pair, options: Options) -> dict[str, Timing]:
-    """Both sides warm up on the smaller job, since one step of the larger may take very long."""
-    for team in teams.values():
-        enter(team, pair[0], options)
-    with teams["10x"].turn():
-        teams["10x"].call("load", pair[1])
-    return _rounds(teams, options)
 
 
 def _rounds(teams: dict[str, Team], options: Options) -> dict[str, Timing]:

@@ -67,7 +67,8 @@ class Holder(Lossfleet):
 def run(names: list[str], options: Options) -> Iterator[Result]:
     if "lossfleet" not in options.contenders:
         return
-    for name in names:
-        # A fresh fleet each time, which has no spare buffer to hide a copy in.
-        with launch({name: Holder}, options.size(8, 2)) as teams, teams[name].turn():
-            yield teams[name].call(name.replace("-", "_"), options)[0]
+    # A fresh fleet for each, which has no spare buffer to hide a copy in.
+    for group in [names] if options.quick else [[name] for name in names]:
+        with launch({"holder": Holder}, options.size(8, 2)) as teams, teams["holder"].turn():
+            for name in group:
+                yield teams["holder"].call(name.replace("-", "_"), options)[0]
