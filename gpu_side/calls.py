@@ -4,42 +4,45 @@ Saved models name `Loss`, `Layer` and `Task` in this module, and hold what `__ge
 """
 
 import time
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Hashable, Sequence
+from typing import Any, Protocol
 
 import torch
 
-from . import transforms
-from .assemble import of_no_samples
+from .autograd import buffers
+from .autograd.function import anchor, transforms_active
+from .autograd.outputs import of_no_samples
+from .autograd.result import first_request, result_of, under_transforms
+from .client.client import Client
+from .client.history import History
+from .client.profiling import named
 from .compiler import opaque, refuse_tracing
-from .history import History
-from .inject import anchor
-from .options import Options, check_function, choose
-from .pending import Pending
-from .profiling import named
-from .repeats import plan_for
-from .run import Run, draw_seed
-
-if TYPE_CHECKING:
-    from .fleet import Fleet
+from .inputs.call import Options, draw_seed, take_apart
+from .inputs.specs import widened
+from .options import check_function, choose
+from .pending import Pending, Running
 
 # A change in the meaning of what is saved needs a new number, and a way to read the old one.
 _FORMAT = 1
 
 
+class HasClient(Protocol):
+    def _running(self) -> Client: ...
+
+
 class PerSample:
     """What losses, layers and tasks share."""
 
-    fleet: "Fleet"
+    fleet: HasClient
     fn: Any
     vjp: Any
     options: Options
-    history: History
+    history: History | None  # from its first call on
 
-    def _bind(self, fleet: "Fleet", fn: Any, options: Options, vjp: Any = None) -> None:
+    def _bind(self, fleet: HasClient, fn: Any, options: Options, vjp: Any = None) -> None:
         check_function("fn", fn)
-        self.fleet, self.fn, self.vjp = fleet, fn, vjp
-        self.options, self.history = options, History()
+        vars(self).update(fleet=fleet, options=options, history=None)
+        self.fn, self.vjp = fn, vjp
 
     @opaque
     def submit(self, /, *batch: Any, **shared: Any) -> Pending:
@@ -58,13 +61,13 @@ class PerSample:
         if version > _FORMAT:
             raise ValueError("this model was saved by a newer lossfleet; upgrade to load it.")
         kind, arguments = saved
-        state = {**state, "options": choose(kind, **arguments), "history": History()}
+        state = {**state, "options": choose(kind, **arguments), "history": None}
         # A module's own method fills in what an older torch did not save.
         getattr(super(), "__setstate__", vars(self).update)(state)
 
 
 class Task(PerSample):
-    def __init__(self, fleet: "Fleet", fn: Any, options: Options) -> None:
+    def __init__(self, fleet: HasClient, fn: Any, options: Options) -> None:
         self._bind(fleet, fn, options)
 
     @opaque
@@ -74,7 +77,7 @@ class Task(PerSample):
 
 
 class _Differentiable(PerSample, torch.nn.Module):
-    def __init__(self, fleet: "Fleet", fn: Any, options: Options, vjp: Any = None) -> None:
+    def __init__(self, fleet: HasClient, fn: Any, options: Options, vjp: Any = None) -> None:
         super().__init__()
         self._bind(fleet, fn, options, vjp)
 
@@ -96,32 +99,55 @@ class Layer(_Differentiable):
     pass
 
 
+def code_of(fn: Any) -> Hashable:
+    """The same for a function, closure, partial or object that is made anew at every step."""
+    inner = getattr(fn, "func", fn)
+    code: Any = getattr(inner, "__code__", None) or getattr(inner, "__qualname__", type(inner))
+    return fn if isinstance(fn, str) else code
+
+
 def _call(target: PerSample, batch: Sequence[Any], shared: dict[str, Any], wait: bool) -> Any:
     """The result if `wait`, and otherwise a `Pending`."""
     refuse_tracing()
-    fleet, began, run = target.fleet, time.perf_counter(), None
-    engine = fleet._running()
+    client, began, options, request = (
+        target.fleet._running(),
+        time.perf_counter(),
+        target.options,
+        None,
+    )
+    if (history := target.history) is None:
+        history = target.history = client.history_for((options.kind, code_of(target.fn)))
     try:
         with named("lossfleet.submit"):
             functions = target.fn, target.vjp
-            plan = plan_for(engine.store, target.options, target.history, functions, batch, shared)
-            seed = draw_seed()
-            engine.records.count(calls=1, samples=plan.count)
-            if not plan.count:
-                pending = Pending(None, of_no_samples(plan))
-            elif transforms.active():
-                pending = transforms.submit(fleet, plan, seed)
+            call, originals = take_apart(
+                client.store, options, functions, batch, shared, history.warned
+            )
+            seed, values = draw_seed(), list(map(widened, originals.values))
+            client.statistics.count(calls=1, samples=call.count)
+            if not call.count:
+                pending = Pending(None, of_no_samples(call, originals.values))
+            elif transforms_active():
+                pending = Pending(None, under_transforms(client, call, history, seed, values))
             else:
-                values = plan.values()
-                inputs = [values[at] for at in plan.trainable]
-                if not wait:
-                    # One each: a tensor that no sample uses must stay out of the result's graph.
-                    inputs = [anchor(tensor) for tensor in inputs]
-                run = Run(fleet, plan, values, seed, prepare_gradients=True)
-                pending = Pending((run, run.start(wait_for_device=wait), inputs))
-        engine.records.note_trainer(f"submit {plan.name}", began, time.perf_counter())
+                # One each: a tensor that no sample uses must stay out of the result's graph.
+                inputs = [values[at] if wait else anchor(values[at]) for at in call.trainable]
+                request = first = first_request(call, history, seed, values)
+
+                def assemble() -> Any:
+                    if changed := first.results.buffers:
+                        buffers.write_back(call, originals, changed, first.history.warned)
+                    if torch.is_grad_enabled() or not inputs:
+                        return result_of(client, first, inputs)
+                    # The grad mode is the one that held at submit.
+                    with torch.inference_mode(False), torch.enable_grad():
+                        return result_of(client, first, inputs)
+
+                pending = Pending(Running(client, request, assemble))
+                client.start(request, wait_for_device=wait)
+        client.statistics.note_trainer(f"submit {call.name}", began, time.perf_counter())
         return pending.result() if wait else pending
     except BaseException:
-        if run:
-            run.cancel()
+        if request:
+            client.cancel(request)
         raise

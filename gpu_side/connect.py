@@ -11,11 +11,11 @@ from ..protocol import addresses as parsing
 from ..protocol import keys
 from ..protocol.errors import AuthenticationError
 from ..protocol.keys import Key
-from .discovery import Finder
-from .engine import Engine
+from .client.discovery import Finder
+from .client.remote import RemoteTransport
+from .client.thread import Thread
 from .fleet import Fleet
 from .options import check_count
-from .remote import RemoteTransport
 
 
 def connect(
@@ -59,7 +59,7 @@ def reach(finders: Sequence[Finder], key: Key, wait: float, retries: int) -> Fle
         made.append(RemoteTransport(poller, finders, key, wait))
         return made[0]
 
-    fleet = Fleet.__new__(Fleet)._adopt(Engine(transport, None), retries)
+    fleet = Fleet.__new__(Fleet)._adopt(Thread(transport, None), retries)
     try:
         made[0].settled.wait()
         if made[0].failure:

@@ -2,35 +2,29 @@
 
 import contextlib
 import os
-import weakref
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self, TypeVar
+from typing import Any, Self, TypeVar
 
 import torch
 
 from ..protocol import system
 from ..protocol.cores import default_workers
 from ..protocol.errors import FleetError
-from ..protocol.memory import Arena
+from ..protocol.memory import TRAINER, Arena
 from ..protocol.work import LAYER, LOSS, TASK, VJP
-from .calls import Layer, Loss, Task
+from .calls import Layer, Loss, Task, code_of
+from .client.client import Client, Driver
+from .client.local import LocalTransport
+from .client.statistics import Slice, write_trace
+from .client.thread import Thread
 from .compiler import opaque
-from .constants import make_handle
-from .engine import Engine
-from .handles import Handle
-from .history import History, keep_latest
-from .local import LocalTransport
+from .inputs.constants import make_handle
+from .inputs.handles import Handle
 from .options import SPSA, FiniteDifferences, check_count, check_function, choose
-from .records import Slice, write_trace
-
-if TYPE_CHECKING:
-    from .inline import InlineEngine
 
 Function = Callable[..., Any] | str
 Model = TypeVar("Model", bound=torch.nn.Module)
-
-_REMEMBERED_MAPS = 16
 
 
 class Fleet:
@@ -50,34 +44,31 @@ class Fleet:
         [1, 4, 9]
     """
 
-    # A fleet that came out of a pickle has nothing but these.
-    _engine: "Engine | InlineEngine | None" = None
-    _closer: Any = None
+    # A fleet that came out of a pickle has none.
+    _client: Client | None = None
 
     def __init__(self, workers: int | None = None, *, threads: int = 1, retries: int = 2) -> None:
         threads, retries = check_count("threads", threads, 1), check_count("retries", retries, 0)
         count = default_workers(threads) if workers is None else check_count("workers", workers, 0)
         if count == 0:
-            from .inline import InlineEngine
+            from .client.inline import Inline
 
-            self._adopt(InlineEngine(threads), retries)
+            self._adopt(Inline(threads), retries)
             return
         system.fill_standard_descriptors()
-        arena = Arena()
-        engine = Engine(lambda poller: LocalTransport(poller, count, threads, arena), arena)
-        self._adopt(engine, retries)
+        arena = Arena(TRAINER)
+        self._adopt(
+            Thread(lambda poller: LocalTransport(poller, count, threads, arena), arena), retries
+        )
 
-    def _adopt(self, engine: "Engine | InlineEngine", retries: int) -> Self:
-        self._engine, self._retries, self._pid = engine, retries, os.getpid()
-        self._maps: dict[Any, History] = {}
-        self._at_close: list[Callable[[], object]] = []
-        self._closer = weakref.finalize(self, _close, self._pid, engine, self._at_close)
+    def _adopt(self, driver: Driver, retries: int) -> Self:
+        self._client = Client(driver, retries)
         return self
 
     @property
     def workers(self) -> int:
         """The number of workers now known."""
-        return self._engine.workers if self._engine and self._closer.alive else 0
+        return self._client.workers if self._client else 0
 
     def loss(
         self,
@@ -172,12 +163,7 @@ class Fleet:
     def map(self, fn: Function, /, *batch: Any, **shared: Any) -> list[Any]:
         """``fleet.task(fn)(*batch, **shared)``. Every keyword goes to ``fn``."""
         task = self.task(fn)
-        self._running()
-        inner = getattr(fn, "func", fn)
-        code = getattr(inner, "__code__", None) or getattr(inner, "__qualname__", type(inner))
-        key = fn if isinstance(fn, str) else code
-        task.history = self._maps.get(key, task.history)
-        keep_latest(self._maps, key, task.history, _REMEMBERED_MAPS)
+        task.history = self._running().history_for((TASK, code_of(fn)), warned=True)
         return task(*batch, **shared)
 
     def share(self, obj: Any) -> Handle:
@@ -226,31 +212,32 @@ class Fleet:
                 names = [name for name, value in vars(holder).items() if isinstance(value, Fleet)]
                 vars(holder).update(dict.fromkeys(names, self))
                 if isinstance(holder, (Loss, Layer, Task)):
-                    holder.history = History()
+                    holder.history = None
         return model
 
     def stats(self) -> dict[str, Any]:
         """Counts and times since the fleet started, in total and under ``"nodes"``."""
-        return (self._engine or self._running()).records.stats()
+        return (self._client or self._running()).statistics.stats()
 
     @contextlib.contextmanager
     def trace(self, path: str | os.PathLike[str]) -> Iterator[None]:
         """Writes a timeline of the trainer and the workers, which Perfetto opens."""
-        records, timeline = self._running().records, list[Slice]()
+        statistics, timeline = self._running().statistics, list[Slice]()
         # A path that cannot be written should fail now, not after the work.
         Path(path).expanduser().touch()
-        records.timelines = [*records.timelines, timeline]
+        statistics.timelines = [*statistics.timelines, timeline]
         try:
             yield
         finally:
-            records.timelines = [other for other in records.timelines if other is not timeline]
+            statistics.timelines = [
+                other for other in statistics.timelines if other is not timeline
+            ]
             write_trace(path, timeline)
 
     def close(self) -> None:
         """Ends local workers; remote nodes live on. It is safe to repeat, and runs at exit."""
-        if self._closer:
-            self._closer()
-            self._maps.clear()
+        if self._client:
+            self._client.close()
 
     def __enter__(self) -> Self:
         return self
@@ -270,31 +257,15 @@ class Fleet:
     def __getstate__(self) -> None:
         """Nothing that is saved holds a key or a socket."""
 
-    def _running(self) -> "Engine | InlineEngine":
-        if self._engine is None:
+    def _running(self) -> Client:
+        if self._client is None:
             raise FleetError(
                 "this fleet is a copy, loaded from a file or sent to another process, and has no "
                 "workers. Give a loaded model new ones with lossfleet.Fleet().attach(model). "
                 "A fleet cannot be used inside fn."
             )
-        self._check_process()
-        if not self._closer.alive:
-            raise FleetError("the fleet is closed. Make a new one with lossfleet.Fleet().")
-        return self._engine
-
-    def _check_process(self) -> None:
-        if os.getpid() != self._pid and not (self._engine and self._engine.inline):
-            raise FleetError(
-                f"this fleet belongs to process {self._pid}, and cannot be used in a forked child "
-                "such as a DataLoader worker. Call it in the trainer, or make a Fleet in the child."
-            )
+        self._client.check_open()
+        return self._client
 
 
 Fleet.__module__ = "lossfleet"
-
-
-def _close(pid: int, engine: "Engine | InlineEngine", then: list[Callable[[], object]]) -> None:
-    if os.getpid() == pid:
-        engine.close()
-        for step in then:
-            step()

@@ -56,7 +56,7 @@ def launch_on_ray(nodes: int, workers: int) -> Fleet:
         placed = _Placed([keeper.remote(text, workers) for _ in range(nodes)], workers)
         ending.callback(placed.end)
         fleet = reach([placed], key, _WAIT_SECONDS, retries=2)
-        fleet._at_close.append(ending.pop_all().close)
+        fleet._running().at_close.append(ending.pop_all().close)
     # The rest join by themselves; waiting a little only spares the first call a slow start.
     deadline = time.monotonic() + 20
     while fleet.workers < nodes * workers and time.monotonic() < deadline:

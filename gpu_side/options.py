@@ -3,11 +3,12 @@
 import math
 import numbers
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from ..protocol.work import AUTOGRAD, FINITE, IMPORT_NAME, LAYER, LOSS, RETURNED, VJP
 from ..protocol.work import SPSA as BY_SPSA
+from .inputs.call import Options
 
 _IMPORT_NAME = re.compile(IMPORT_NAME)
 
@@ -94,23 +95,6 @@ class SPSA:
     def __post_init__(self) -> None:
         check_positive("eps", self.eps)
         check_count("draws", self.draws, 1)
-
-
-@dataclass(frozen=True)
-class Options:
-    kind: str
-    numpy: bool
-    timeout: float | None
-    skip: bool
-    source: str = AUTOGRAD
-    argnums: int | tuple[int, ...] = 0
-    eps: float | None = None
-    draws: int = 0
-    reduction: str = "none"
-    batch_dims: int = 1
-    stack: bool = False
-    # What the builder was given. Saved models hold these.
-    arguments: dict[str, Any] = field(default_factory=dict, compare=False)
 
 
 def choose(

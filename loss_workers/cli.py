@@ -72,7 +72,7 @@ def serve(
 
     SIGTERM or Ctrl-C lets running samples finish, then exits. A second one exits at once.
     """
-    from .node import Node
+    from .node.server import Node
 
     system.fill_standard_descriptors()
     logging.basicConfig(format="%(asctime)s %(message)s")
@@ -88,14 +88,13 @@ def serve(
         with contextlib.suppress(FileExistsError):
             keys.create(path)
     signals: list[int] = []
-    for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, lambda number, _: signals.append(number))
     count = workers or default_workers(threads)
-    node = Node(address, keys.read(path), count, threads, only or None)
+    node = Node((address, keys.read(path)), count, threads, only or None)
     with contextlib.closing(node):
+        node.handle_signals([signal.SIGTERM, signal.SIGINT], signals)
         line = f"lossfleet node listening on {node.address} with {count} worker{'s' * (count > 1)}"
         if metrics_address:
-            from .metrics import publish
+            from .node.metrics import publish
 
             line += f", metrics at http://{publish(node, metrics_address)}/metrics"
         while not node.ready and not signals:
@@ -142,7 +141,7 @@ def status(address: tuple[str, ...], key_file: str | None, as_json: bool, watch:
     """
     from rich.console import Console
 
-    from .status import problems, survey, table
+    from .node.status import problems, survey, table
 
     sources, key = addresses.parse_all(address), keys.read(keys.find(key_file))
     console, failed = Console(), True

@@ -1,14 +1,16 @@
 """Turns msgpack values that hold NumPy arrays into frames, and back.
 
 Frame 0 is the msgpack header. An array in it is a descriptor that says where its elements are,
-always in C order: behind the descriptor, in the frames that follow, or in shared memory.
+always in C order: behind the descriptor, in the frames that follow, or in memory that both see.
+A header that fills its frame goes on in the last one, and so backwards, up to one that is not full.
 Tuples come back as lists. Decoding runs no code, and either succeeds or raises ProtocolError.
 """
 
 import functools
 import math
+import re
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol, TypeAlias
 
 import msgpack
@@ -23,13 +25,19 @@ Frame: TypeAlias = bytes | Array
 # Below this size, a copy into the header is cheaper than a frame of its own.
 INLINE_BYTES = 32 * 1024
 # Heartbeats are only seen between frames, so a frame must cross a slow link in a few seconds.
-FRAME_BYTES = 4 * 1024 * 1024
+FRAME_BYTES = 512 * 1024
+# Below this size, a copy into the header is cheaper than finding the array in memory.
+LOCATED_BYTES = 1024
 # Booleans, numbers, fixed-width text, dates and durations: the dtypes that hold no pointers.
 PLAIN_KINDS = "biufcSUMm"
+# NumPy parses much more: structures, which may hold objects, and units that divide by zero.
+_PLAIN_NAME = re.compile(rf"[<>|][{PLAIN_KINDS}][1-9]\d*(\[([1-9]\d*)?[A-Za-z]+\])?".encode())
 
 _ARRAY, _SCALAR, _COMPLEX, _BIG_INT = range(4)
 _IN_HEADER, _IN_FRAMES, _IN_MEMORY = range(3)
 _DESCRIPTOR = struct.Struct("<BBBQ")  # place, length of the dtype's name, dimensions, position
+# NumPy raises SystemError for a character beyond Unicode.
+_MALFORMED = ValueError, TypeError, OverflowError, BufferError, SystemError, struct.error
 
 
 class Memory(Protocol):
@@ -45,87 +53,119 @@ class Memory(Protocol):
 def encode(value: Any, memory: Memory | None = None) -> list[Frame]:
     """Large arrays are not copied: they must stay as they are until the frames are sent."""
     frames: list[Frame] = [b""]
-    header_room = FRAME_BYTES
 
-    def describe(array: Array) -> bytes:
-        nonlocal header_room
-        name = _name(array.dtype)
-        if not array.flags.c_contiguous:
-            array = array.copy()
-        size, elements = array.nbytes, b""
-        position = memory.locate(array) if memory and size >= 1024 else None
-        if position is not None:
-            place = _IN_MEMORY
-        elif size <= min(INLINE_BYTES, header_room):
-            place, position, elements = _IN_HEADER, 0, array.tobytes()
-            header_room -= size
-        else:
-            place, position = _IN_FRAMES, len(frames)
-            raw = array.reshape(-1).view(np.uint8)
-            frames.extend(raw[at : at + FRAME_BYTES] for at in range(0, size, FRAME_BYTES))
-        start = _DESCRIPTOR.pack(place, len(name), array.ndim, position)
-        return b"".join((start, name, struct.pack(f"<{array.ndim}Q", *array.shape), elements))
+    def place(array: Array) -> tuple[int, int]:
+        size = array.nbytes
+        if memory and size >= LOCATED_BYTES and (offset := memory.locate(array)) is not None:
+            return _IN_MEMORY, offset
+        if size <= INLINE_BYTES:
+            return _IN_HEADER, 0
+        first, raw = len(frames), as_bytes(array)
+        frames.extend(raw[at : at + FRAME_BYTES] for at in range(0, size, FRAME_BYTES))
+        return _IN_FRAMES, first
 
-    def extend(item: Any) -> Any:
-        if isinstance(item, np.ndarray):
-            return msgpack.ExtType._make((_ARRAY, describe(item)))
-        if isinstance(item, tuple):
-            return list(item)
-        if isinstance(item, np.generic):
-            return msgpack.ExtType(_SCALAR, describe(np.asarray(item)))
-        if type(item) is complex:
-            return msgpack.ExtType(_COMPLEX, struct.pack("<2d", item.real, item.imag))
-        if type(item) is int:
-            return msgpack.ExtType(_BIG_INT, item.to_bytes(item.bit_length() // 8 + 1, signed=True))
-        raise TypeError(f"{type(item).__qualname__} is not plain data")
-
-    header = msgpack.packb(value, default=extend, strict_types=True, unicode_errors="surrogatepass")
-    frames[0] = header if len(header) <= INLINE_BYTES else np.frombuffer(header, np.uint8)
+    frames[0] = header = _Packer(default=functools.partial(_extend, place)).pack(value)
+    if len(header) > INLINE_BYTES:
+        raw = np.frombuffer(header, np.uint8)
+        frames[0], *rest = (
+            raw[at : at + FRAME_BYTES] for at in range(0, len(raw) + 1, FRAME_BYTES)
+        )
+        frames += reversed(rest)
     return frames
+
+
+def header_packer(keep: Callable[[Array], int]) -> Callable[[Any], bytes]:
+    """Makes headers alone, for many values. `keep` gives each large array an offset in memory."""
+
+    def place(array: Array) -> tuple[int, int]:
+        return (_IN_HEADER, 0) if array.nbytes < LOCATED_BYTES else (_IN_MEMORY, keep(array))
+
+    pack: Callable[[Any], bytes] = _Packer(default=functools.partial(_extend, place)).pack
+    return pack
 
 
 def decode(frames: Sequence[Any], memory: Memory | None = None) -> Any:
     """Arrays come back aligned and writable. Those in frames or shared memory are views."""
-
-    def read(data: bytes) -> Array:
-        place, name_size, dimensions, position = _DESCRIPTOR.unpack_from(data)
-        shape_at = _DESCRIPTOR.size + name_size
-        dtype = _dtype(data[_DESCRIPTOR.size : shape_at])
-        shape = struct.unpack_from(f"<{dimensions}Q", data, shape_at)
-        size = math.prod(shape) * dtype.itemsize
-        if place == _IN_HEADER:
-            raw = np.frombuffer(data, np.uint8, offset=shape_at + 8 * dimensions)
-        elif place == _IN_FRAMES and position > 0:
-            pieces = frames[position : position - (-size // FRAME_BYTES)]
-            views = [np.frombuffer(piece, np.uint8) for piece in pieces]
-            raw = views[0] if len(views) == 1 else np.concatenate(views)
-        elif place == _IN_MEMORY and memory:
-            raw = memory.window(position, size)
-        else:
-            raise ProtocolError("an array lies in a place that this side cannot read")
-        if raw.nbytes != size:
-            raise ProtocolError(f"an array of shape {shape} needs {size} bytes; {raw.nbytes} came")
-        array: Array = np.ndarray(shape, dtype, raw)
-        flags = array.flags
-        return array if flags.writeable and flags.aligned else array.copy()
-
-    def extension(code: int, data: bytes) -> Any:
-        if code == _ARRAY:
-            return read(data)
-        if code == _SCALAR:
-            return read(data).reshape(())[()]
-        if code == _COMPLEX:
-            return complex(*struct.unpack("<2d", data))
-        if code == _BIG_INT:
-            return int.from_bytes(data, signed=True)
-        raise ProtocolError(f"unknown msgpack extension {code}")
-
+    pieces = list(frames[:1])
+    while len(pieces) < len(frames) and len(pieces[-1]) == FRAME_BYTES:
+        pieces.append(frames[-len(pieces)])
     try:
         return msgpack.unpackb(
-            frames[0], ext_hook=extension, strict_map_key=False, unicode_errors="surrogatepass"
+            pieces[0] if len(pieces) == 1 else b"".join(pieces),
+            ext_hook=functools.partial(_read_extension, frames, memory),
+            strict_map_key=False,
+            unicode_errors="surrogatepass",
         )
-    except (ValueError, TypeError, IndexError, OverflowError, BufferError, struct.error) as error:
+    except _MALFORMED as error:
         raise ProtocolError(f"a message is cut or malformed: {error!r}") from error
+
+
+def as_bytes(array: Array) -> Array:
+    """Its elements in C order; a view if they already are."""
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+
+
+_Packer = functools.partial(msgpack.Packer, strict_types=True, unicode_errors="surrogatepass")
+
+
+def _extend(place: Callable[[Array], tuple[int, int]], item: Any) -> Any:
+    if isinstance(item, np.ndarray):
+        return _Extension((_ARRAY, _describe(item, place)))
+    if isinstance(item, tuple):
+        return list(item)
+    if isinstance(item, np.generic):
+        return _Extension((_SCALAR, _describe(np.asarray(item), place)))
+    if type(item) is complex:
+        return _Extension((_COMPLEX, struct.pack("<2d", item.real, item.imag)))
+    if type(item) is int:
+        return _Extension((_BIG_INT, item.to_bytes(item.bit_length() // 8 + 1, signed=True)))
+    raise TypeError(f"{type(item).__qualname__} is not plain data")
+
+
+_Extension = msgpack.ExtType._make
+
+
+def _describe(array: Array, place: Callable[[Array], tuple[int, int]]) -> bytes:
+    name = _name(array.dtype)
+    where, position = place(array if array.flags.c_contiguous else array.copy())
+    start = _DESCRIPTOR.pack(where, len(name), array.ndim, position)
+    elements = array.tobytes() if where == _IN_HEADER else b""
+    return b"".join((start, name, struct.pack(f"<{array.ndim}Q", *array.shape), elements))
+
+
+def _read_extension(frames: Sequence[Any], memory: Memory | None, code: int, data: bytes) -> Any:
+    if code == _ARRAY:
+        return _read(frames, memory, data)
+    if code == _SCALAR:
+        return _read(frames, memory, data).reshape(())[()]
+    if code == _COMPLEX:
+        return complex(*struct.unpack("<2d", data))
+    if code == _BIG_INT:
+        return int.from_bytes(data, signed=True)
+    raise ProtocolError(f"unknown msgpack extension {code}")
+
+
+def _read(frames: Sequence[Any], memory: Memory | None, data: bytes) -> Array:
+    place, name_size, dimensions, position = _DESCRIPTOR.unpack_from(data)
+    shape_at = _DESCRIPTOR.size + name_size
+    dtype = _dtype(data[_DESCRIPTOR.size : shape_at])
+    shape = struct.unpack_from(f"<{dimensions}Q", data, shape_at)
+    size = math.prod(shape) * dtype.itemsize
+    raw: Any
+    if place == _IN_HEADER:
+        raw = bytearray(data[shape_at + 8 * dimensions :])
+    elif place == _IN_FRAMES and position > 0:
+        pieces = frames[position : position - (-size // FRAME_BYTES)]
+        views = [np.frombuffer(piece, np.uint8) for piece in pieces]
+        raw = views[0] if len(views) == 1 else np.concatenate(views)
+    elif place == _IN_MEMORY and memory:
+        raw = memory.window(position, size)
+    else:
+        raise ProtocolError("an array lies in a place that this side cannot read")
+    if len(raw) != size:
+        raise ProtocolError(f"an array of shape {shape} needs {size} bytes; {len(raw)} came")
+    array: Array = np.ndarray(shape, dtype, raw)
+    return array if array.flags.behaved else array.copy()
 
 
 def size_of(frames: Sequence[Frame]) -> int:
@@ -134,15 +174,13 @@ def size_of(frames: Sequence[Frame]) -> int:
 
 @functools.lru_cache(256)
 def _name(dtype: np.dtype[Any]) -> bytes:
-    if dtype.kind not in PLAIN_KINDS:
+    if not _PLAIN_NAME.fullmatch(name := dtype.str.encode()):
         raise TypeError(f"an array of dtype {dtype} is not plain data")
-    return dtype.str.encode()
+    return name
 
 
 @functools.lru_cache(256)
 def _dtype(name: bytes) -> np.dtype[Any]:
-    text = name.decode()
-    # NumPy parses a name with commas or brackets as a structure, which may hold objects.
-    if text[:1] not in "<>|" or text[1] not in PLAIN_KINDS or "," in text or "(" in text:
-        raise ProtocolError(f"{text!r} is not a plain dtype")
-    return np.dtype(text)
+    if not _PLAIN_NAME.fullmatch(name):
+        raise ProtocolError(f"{name!r} is not a plain dtype")
+    return np.dtype(name.decode())

@@ -1,5 +1,6 @@
 """The errors that a fleet raises."""
 
+import signal
 from typing import Any
 
 
@@ -49,6 +50,16 @@ class VersionError(ProtocolError):
     def __init__(self, theirs: int, ours: int) -> None:
         super().__init__(f"the peer speaks protocol version {theirs}, and this side {ours}")
         self.theirs = theirs
+
+
+def describe_exit(code: int) -> str:
+    """`code` as `subprocess` gives it."""
+    if code >= 0:
+        return f"exit code {code}"
+    name = next((known.name for known in signal.Signals if known == -code), f"signal {-code}")
+    if -code == signal.SIGKILL:
+        return f"{name}, which often means that the machine ran out of memory"
+    return name
 
 
 for _public in (

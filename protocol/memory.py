@@ -1,10 +1,12 @@
-"""The memory that a trainer shares with its local workers: one nameless file that only grows.
+"""A machine's shared memory: nameless files that only grow, each with one process that allocates.
 
-The trainer alone allocates. A block is free again when the last array on it dies, so whatever
-may still be read or written, by either side, must be kept alive in the trainer.
+A node has one, and a local trainer another. An address says which file, and where in it. A block
+is free again when the last array on it dies, so its owner must keep alive whatever another process
+may still read or write.
 """
 
 import collections
+import ctypes
 import functools
 import mmap
 import os
@@ -17,53 +19,98 @@ import numpy as np
 from . import system
 from .codec import Array
 from .errors import ProtocolError
+from .system import address_of
 
-# Pages cost nothing until they are touched.
-_FIRST_SIZE = 256 * 1024 * 1024
-_SMALLEST_BLOCK = 64 * 1024
+NODE, TRAINER = 0, 1 << 48  # where each file's addresses begin
+
+# Files are mapped in whole segments. Pages cost nothing until they are touched.
+_SEGMENT = 64 << 20
 _IDLE_SECONDS = 10.0
+_MAP_FIXED = 0x10
 
-
-def address_of(array: Array) -> int:
-    address: int = array.__array_interface__["data"][0]
-    return address
+# Python's own `mmap` holds a descriptor for each mapping, and cannot replace one.
+_mmap, _munmap = system.libc.mmap, system.libc.munmap
+_mmap.restype = ctypes.c_ssize_t
+_mmap.argtypes = ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64
+_munmap.argtypes = ctypes.c_void_p, ctypes.c_size_t
 
 
 def aligned(size: int) -> int:
     return (size + 63) & -64
 
 
+class _Pages:
+    __slots__ = ("__array_interface__", "__del__")
+
+    def __init__(self, address: int, size: int) -> None:
+        where = {"data": (address, False), "shape": (size,)}
+        self.__array_interface__ = {**where, "typestr": "|u1", "version": 3}
+        # Not a method: Python swallows a Ctrl-C that strikes in a finalizer's bytecode.
+        self.__del__ = functools.partial(_munmap, address, size)
+
+
 class SharedFile:
-    """One process's view of the file."""
+    """One process's view of a file."""
 
-    def __init__(self, descriptor: int) -> None:
-        self.descriptor = descriptor
-        # Arrays may live on earlier, shorter mappings. The last one is the longest.
-        self._mappings: list[tuple[int, mmap.mmap]] = []
+    def __init__(self, descriptor: int, base: int) -> None:
+        self.descriptor, self.base = descriptor, base
+        self._segments: dict[int, tuple[int, memoryview]] = {}  # the mapping of each, and its start
+        self._mappings: list[tuple[int, int, memoryview]] = []  # where here, where in the file
 
-    def window(self, offset: int, size: int) -> Array:
-        if not self._mappings or offset + size > len(self._mappings[-1][1]):
-            if offset + size > os.fstat(self.descriptor).st_size:
-                raise ProtocolError(f"{size} bytes at {offset} lie outside the shared memory")
-            mapping = mmap.mmap(self.descriptor, 0)
-            self._mappings.append((address_of(np.frombuffer(mapping, np.uint8)), mapping))
-        return np.frombuffer(self._mappings[-1][1], np.uint8, size, offset)
+    def find(self, address: int, size: int) -> tuple[memoryview, int]:
+        """A mapping that has those bytes, and their offset in it."""
+        start, view = self._segments.get(address // _SEGMENT) or self._map_segments(address, size)
+        if address + size > start + len(view):
+            start, view = self._map_segments(address, size)
+        return view, address - start
+
+    def window(self, address: int, size: int) -> Array:
+        view, offset = self.find(address, size)
+        return np.frombuffer(view, np.uint8, size, offset)
 
     def locate(self, array: Array) -> int | None:
-        address = address_of(array)
-        for start, mapping in self._mappings:
-            if start <= address < start + len(mapping):
-                return address - start
+        pointer = address_of(array)
+        for here, start, view in self._mappings:
+            if here <= pointer < here + len(view):
+                return start + pointer - here
         return None
+
+    def copy_on_write(self, address: int, size: int, over: Array | None = None) -> Array:
+        """A block whose pages stay the file's until they are written. `over` is one to reset."""
+        if over is None:
+            over = np.asarray(_Pages(self._map(address, size, mmap.MAP_PRIVATE), size))
+        else:
+            self._map(address, size, mmap.MAP_PRIVATE | _MAP_FIXED, address_of(over))
+        system.map_pages_in(over)
+        return over
+
+    def _map_segments(self, address: int, size: int) -> tuple[int, memoryview]:
+        first, last = address // _SEGMENT, (address + max(size, 1) - 1) // _SEGMENT
+        start, length = first * _SEGMENT, (last + 1 - first) * _SEGMENT
+        if not 0 <= start - self.base <= os.fstat(self.descriptor).st_size - length:
+            raise ProtocolError(f"{size} bytes at {address} lie outside the shared memory")
+        here = self._map(start, length, mmap.MAP_SHARED)
+        found = start, np.asarray(_Pages(here, length)).data
+        self._mappings = [(here, *found), *self._mappings]
+        self._segments.update(dict.fromkeys(range(first, last + 1), found))
+        return found
+
+    def _map(self, address: int, size: int, flags: int, at: int | None = None) -> int:
+        access = mmap.PROT_READ | mmap.PROT_WRITE
+        here: int = _mmap(at, size, access, flags, self.descriptor, address - self.base)
+        if here == -1:
+            cause = os.strerror(ctypes.get_errno())
+            raise MemoryError(f"{size:,} bytes of shared memory cannot be mapped: {cause}")
+        return here
 
 
 class Arena(SharedFile):
-    """The trainer's view. Blocks are reused, because a fresh page costs more than its copy."""
+    """The view of the process that allocates. A fresh page costs more than its copy: it reuses."""
 
-    def __init__(self) -> None:
-        super().__init__(system.anonymous_file())
+    def __init__(self, base: int) -> None:
+        super().__init__(system.anonymous_file(), base)
         # Not at close: a graph may hold a gradient in a block for longer than the fleet lives.
-        weakref.finalize(self, os.close, self.descriptor)
+        weakref.finalize(self, os.close, self.descriptor).atexit = False
         self._lock = threading.Lock()
         self._size = self._used = 0
         self._leases: dict[int, weakref.ref[Array]] = {}
@@ -75,21 +122,23 @@ class Arena(SharedFile):
         )
         self._cold: dict[int, list[int]] = collections.defaultdict(list)
 
-    def allocate(self, size: int) -> Array:
-        block = max(_SMALLEST_BLOCK, 1 << (size - 1).bit_length())
+    def allocate(self, size: int) -> tuple[Array, int]:
+        """A block that starts at a page, with whatever it held before; and its address."""
+        block = max(mmap.PAGESIZE, 1 << (size - 1).bit_length())
         with self._lock:
-            self._collect()
+            if self._returned:
+                self._collect()
             if warm := self._warm[block]:
-                offset = warm.pop()[0]
+                address = warm.pop()[0]
             elif self._cold[block]:
-                offset = self._cold[block].pop()
+                address = self._cold[block].pop()
             else:
-                offset = self._extend(block)
-            array = self.window(offset, size)
+                address = self._extend(block)
+            array = self.window(address, size)
             # No Python code: Ctrl-C would be lost if it struck there.
-            give_back = functools.partial(self._returned.__setitem__, (block, offset))
-            self._leases[offset] = weakref.ref(array, give_back)
-        return array
+            give_back = functools.partial(self._returned.__setitem__, (block, address))
+            self._leases[address] = weakref.ref(array, give_back)
+        return array, address
 
     def trim(self, now: float) -> None:
         """Gives back the pages of blocks that have been free for a while."""
@@ -97,54 +146,49 @@ class Arena(SharedFile):
             self._collect()
             for block, warm in self._warm.items():
                 while warm and warm[0][1] < now - _IDLE_SECONDS:
-                    offset = warm.popleft()[0]
-                    self.window(offset, block)
-                    system.release_pages(self._mappings[-1][1], offset, block)
-                    self._cold[block].append(offset)
+                    address = warm.popleft()[0]
+                    system.release_pages(self.window(address, block))
+                    self._cold[block].append(address)
 
     def _collect(self) -> None:
-        for block, offset in self._returned.copy():
-            del self._returned[block, offset]
-            self._warm[block].append((offset, time.monotonic()))
+        now = time.monotonic()
+        for block, address in self._returned.copy():
+            del self._returned[block, address]
+            self._warm[block].append((address, now))
 
     def _extend(self, block: int) -> int:
-        offset = self._used
-        if offset + block > self._size:
-            size = max(_FIRST_SIZE, 2 * (offset + block))
+        # So a block lies within one segment, or has whole ones to itself.
+        offset = _rounded_up(self._used, min(block, _SEGMENT))
+        if (size := _rounded_up(offset + block, _SEGMENT)) > self._size:
             os.ftruncate(self.descriptor, size)
-            self._size = size
-        self._used += block
-        return offset
+        try:
+            self.find(self.base + offset, block)
+        except MemoryError:
+            # It is not taken, and the file must stay small enough to be mapped whole.
+            os.ftruncate(self.descriptor, self._size)
+            raise
+        self._size, self._used = max(self._size, size), offset + block
+        return self.base + offset
 
 
-class Space:
-    """The block that a chunk's reply may fill. Offsets count from its start."""
+def _rounded_up(size: int, step: int) -> int:
+    return -(-size // step) * step
 
-    def __init__(self, block: Array) -> None:
-        self.block = block
-        self.read = 0
-        self._used = 0
 
-    def take(self, size: int) -> Array | None:
-        start = self._used
-        if start + size > len(self.block):
-            return None
-        self._used = aligned(start + size)
-        return self.block[start : start + size]
+class Machine:
+    """Both files, as a node or a worker sees them."""
 
-    def locate(self, array: Array) -> int | None:
-        """Copies the array in, unless it is here already or does not fit."""
-        offset = address_of(array) - address_of(self.block)
-        if 0 <= offset < len(self.block):
-            return offset
-        offset, room = self._used, self.take(array.nbytes)
-        if room is None:
-            return None
-        room[:] = array.reshape(-1).view(np.uint8)
-        return offset
+    def __init__(self, node: SharedFile, trainer: SharedFile | None) -> None:
+        self._files = node, trainer
 
-    def window(self, offset: int, size: int) -> Array:
-        if offset + size > len(self.block):
-            raise ProtocolError(f"{size} bytes at {offset} lie outside the reply's shared memory")
-        self.read += size
-        return self.block[offset : offset + size]
+    def file(self, address: int) -> SharedFile:
+        file = self._files[address >= TRAINER]
+        if file is None:
+            raise ProtocolError(f"address {address} lies outside the shared memory")
+        return file
+
+    def window(self, address: int, size: int) -> Array:
+        return self.file(address).window(address, size)
+
+    def find(self, address: int, size: int) -> tuple[memoryview, int]:
+        return self.file(address).find(address, size)

@@ -1,32 +1,34 @@
-"""Every message between trainers, nodes, supervisors and workers.
+"""Every message between a trainer and a node.
 
-On the wire a message is the codec's frames for ``[VERSION, kind, fields]``. A payload is the
-codec's frames for another value: a node passes it on unopened.
+On the wire a message is the codec's frames for ``[VERSION, kind, fields]``.
 """
 
 import dataclasses
 import operator
 import typing
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from . import codec
+from .codec import Array
 from .errors import ProtocolError, VersionError
 
-VERSION = 1
+VERSION = 2
 
-Payload: TypeAlias = list[codec.Frame]
-
-# Why a chunk was lost.
+# How a unit failed.
+RAISED = "raised"
 CRASH = "crash"  # its worker died while it ran
-TIMEOUT = "timeout"  # a sample outlasted its deadline
-GONE = "gone"  # its worker or node went away, and the chunk had no part in that
+TIMEOUT = "timeout"
+# With these the unit is only the first that could not run, and skipping it would not help.
+UNLOADABLE = "unloadable"  # loading raised, or never ended
+LOAD_CRASH = "load crash"  # workers died outside any sample
+GONE = "gone"  # its nodes went away again and again
+OUTSIDE_SAMPLES = (UNLOADABLE, LOAD_CRASH, GONE)
 
-NO_SAMPLE = -1
-SEVERAL_SAMPLES = -2  # a group's backward pass, in which none can be blamed
+NOWHERE = -1  # in place of an address
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,130 +53,123 @@ class Roster:
 
 @dataclass(frozen=True, slots=True)
 class Refused:
-    """Node to trainer, or worker to its owner: the last message could not be read."""
+    """Node to trainer: the last message could not be used."""
 
     cause: str
 
 
 @dataclass(frozen=True, slots=True)
 class Chunk:
-    """Some samples of a call.
+    """Units `start` to `stop` of a request. A unit is a sample, or a piece of its estimate.
 
-    Whatever outlives a chunk is a part: code, a shared tensor, a handle, the call's description.
-    `parts` holds those of `needs` that the receiver lacks, and `drops` those that it may forget.
-    `worker` asks a node for one worker in particular. A node sets `session` to tell its trainers
-    apart.
+    Whatever outlives a chunk is a part: code, shared tensors, a handle, the request's description.
+    Parts and chunks have their ids from one series.
     """
 
     id: int
-    call: int
+    request: int
+    start: int
+    stop: int
+    body: list[int]  # for the workers alone; see `work`
+    inputs: list[Array]
     needs: list[int]
-    parts: dict[int, Payload]
-    drops: list[int]
-    body: Payload
-    worker: int = 0
-    session: int = 0
+    parts: dict[int, Array]  # those of `needs` that the node lacks
+    drops: list[int]  # parts that it may forget
+    # The block for results: the marks of a unit, the bytes of marks and rows, and all its bytes,
+    # with room for records. A local trainer gives the addresses; otherwise the node finds room.
+    marks: int
+    rows_size: int
+    results_size: int
+    results_at: int
+    sum_at: int
+    sum_edges: list[int]  # as `sums.Sum` has them; none if no gradient is shared
+    sum_wide: int
+    cost: list[float]  # the numbers of a `Cost`
+    omit: list[int]  # units that an earlier request skipped
+    retries: int
+    skip: bool
+    timeout: float  # or 0
+    block: int  # if not 0, groups are the leaves of a `SumTree` over `units`
+    units: int
+    graphs: int  # if not 0, workers keep their graphs, and the node the inputs, under this part
+    follows: int  # if not 0, the chunk whose inputs come first and whose groups to follow
+    trace: bool
+    more: bool  # the request has more to send, and waits for a Begun
+
+
+@dataclass(frozen=True, slots=True)
+class Begun:
+    """Node to trainer: workers have started on the chunk, so the next one should be on its way."""
+
+    id: int
+
+
+@dataclass(frozen=True, slots=True)
+class Reply:
+    """All of a chunk's results, or enough of them to say why it failed."""
+
+    id: int
+    results: list[Array]  # the block, unless it is the trainer's own
+    recorded: int  # bytes of records in it, behind the rows
+    records: list[Array]  # those that it had no room for
+    sum: list[list[Any]]  # `Sum.pieces`, unless it lies in the trainer's own block
+    failures: list[list[Any]]  # [unit, how, cause], of those that no worker lived to record
+    retries: list[list[Any]]  # [start, stop, cause]
+    ran: int
+    seconds: float  # the sum of the units' running times
+    squares: float
+    held: float  # seconds from the chunk's arrival to this reply
+    groups: list[list[Any]]  # for a trace: [worker, start, stop, began, ended], from this moment
+    released: list[int] = field(default_factory=list)  # as in Drop
 
 
 @dataclass(frozen=True, slots=True)
 class Drop:
-    """Parts to forget, when no chunk is there to carry the news."""
+    """When no chunk or reply is there to carry the news.
 
-    parts: list[int]
-    session: int = 0
+    To a node: parts to forget. From a node: the parts and chunks that no worker touches any more.
+    """
+
+    ids: list[int]
 
 
 @dataclass(frozen=True, slots=True)
 class Cancel:
-    """The chunk's result is not wanted. It still ends with Done or Lost."""
+    """The chunk's reply is not wanted."""
 
     id: int
-    worker: int = 0
 
 
-@dataclass(frozen=True, slots=True)
-class Done:
-    id: int
-    worker: int
-    samples: int
-    seconds: float
-    body: Payload
-
-
-@dataclass(frozen=True, slots=True)
-class Lost:
-    """A worker died. `id` is the chunk that it held, or 0, and `sample` the one that it ran."""
-
-    id: int
-    worker: int
-    sample: int
-    fault: str
-    cause: str
-
-
-@dataclass(frozen=True, slots=True)
-class Ready:
-    """Worker to its owner: it takes chunks now."""
-
-    worker: int
-
-
-@dataclass(frozen=True, slots=True)
-class Forked:
-    """Supervisor to its owner, which ends the process if the supervisor no longer can."""
-
-    worker: int
-    pid: int
-
-
-@dataclass(frozen=True, slots=True)
-class Kill:
-    """Owner to supervisor: the worker must be replaced. With no `cause`, its exit gives one."""
-
-    worker: int
-    cause: str = ""
-
-
-@dataclass(frozen=True, slots=True)
-class Fatal:
-    """Workers cannot be started."""
-
-    cause: str
-
-
-Message: TypeAlias = (
-    Hello | Roster | Refused | Chunk | Drop | Cancel | Done | Lost | Ready | Forked | Kill | Fatal
-)
+Message: TypeAlias = Hello | Roster | Refused | Chunk | Begun | Reply | Drop | Cancel
 
 _KINDS: dict[str, Any] = {kind.__name__: kind for kind in typing.get_args(Message)}
-_FIELDS = {kind: dataclasses.fields(kind) for kind in _KINDS.values()}
 _TYPES = {
-    kind: [typing.get_origin(field.type) or field.type for field in fields]
-    for kind, fields in _FIELDS.items()
+    kind: [typing.get_origin(each.type) or each.type for each in dataclasses.fields(kind)]
+    for kind in _KINDS.values()
 }
-_GETTERS = {
-    kind: [operator.attrgetter(field.name) for field in fields] for kind, fields in _FIELDS.items()
-}
+_GETTERS = {kind: operator.attrgetter(*kind.__match_args__) for kind in _KINDS.values()}
 _ARRAY_OF_THREE = 0x93
 # The codec carries integers of any size, and the receiver computes with these in floats.
 _MOST = 1 << 53
 
 
-def encode(message: Message) -> list[codec.Frame]:
+def encode(message: Message, memory: codec.Memory | None = None) -> list[codec.Frame]:
     kind = type(message)
-    return codec.encode([VERSION, kind.__name__, [get(message) for get in _GETTERS[kind]]])
+    values = _GETTERS[kind](message)
+    fields = list(values) if len(_TYPES[kind]) > 1 else [values]
+    return codec.encode([VERSION, kind.__name__, fields], memory)
 
 
-def decode(frames: Sequence[Any]) -> Message:
+def decode(frames: Sequence[Any], memory: codec.Memory | None = None) -> Message:
     # Every version starts with these two bytes, so they are read before anything else is.
     start = bytes(memoryview(frames[0])[:2]) if frames else b""
     if len(start) < 2 or start[0] != _ARRAY_OF_THREE:
         raise ProtocolError("a message does not start with a protocol version")
     if start[1] != VERSION:
         raise VersionError(start[1], VERSION)
-    _, name, values = codec.decode(frames)
+    _, name, values = codec.decode(frames, memory)
     kind = _KINDS.get(name) if type(name) is str else None
-    if kind is None or type(values) is not list or list(map(type, values)) != _TYPES[kind]:
+    if kind is None or types_of(values) != _TYPES[kind]:
         raise ProtocolError("a message is of an unknown kind, or has the wrong fields")
     message: Message = kind(*values)
     if not _holds_what_it_declares(message):
@@ -182,26 +177,49 @@ def decode(frames: Sequence[Any]) -> Message:
     return message
 
 
+def types_of(values: Any) -> list[type] | None:
+    return list(map(type, values)) if type(values) is list else None
+
+
 def _holds_what_it_declares(message: Message) -> bool:
-    if isinstance(message, Chunk):
-        payloads = [message.body, *message.parts.values()]
-        return _ids(*message.needs, *message.parts, *message.drops) and all(map(_payload, payloads))
-    if isinstance(message, Done):
+    if type(message) is Chunk:
+        ids = *message.needs, *message.parts, *message.drops, *message.omit, *message.sum_edges
+        marks = (message.stop - message.start) * message.marks
         return (
-            0 <= message.samples < _MOST and 0 <= message.seconds < _MOST and _payload(message.body)
+            _all_are(int, ids)
+            and _are_bytes([*message.inputs, *message.parts.values()])
+            and 0 <= message.start < message.stop <= message.units < _MOST
+            and 0 < marks <= message.rows_size <= message.results_size < _MOST
+            and message.block >= 0 <= message.timeout
+            and types_of(message.cost) == [float] * 3
+            and _is_a_cost(*message.cost)
         )
-    if isinstance(message, Lost):
-        return message.fault in (CRASH, TIMEOUT, GONE)
-    if isinstance(message, Roster):
+    if type(message) is Reply:
+        numbers = message.recorded, message.ran, message.seconds, message.squares, message.held
+        return (
+            all(types_of(each) == [int, np.ndarray] for each in message.sum)
+            and _are_bytes([*message.results, *message.records, *(each[1] for each in message.sum)])
+            and _all_are(int, message.released)
+            and all(0 <= number < _MOST for number in numbers)
+            and all(types_of(each) == [int, str, str] for each in message.failures)
+            and all(types_of(each) == [int, int, str] for each in message.retries)
+            and all(types_of(each) == [int] * 3 + [float] * 2 for each in message.groups)
+        )
+    if type(message) is Roster:
         return 0 <= message.workers < _MOST and 0 <= message.restarts < _MOST
-    return not isinstance(message, Drop) or _ids(*message.parts)
+    return type(message) is not Drop or _all_are(int, message.ids)
 
 
-def _ids(*values: object) -> bool:
-    return {int}.issuperset(map(type, values))
+def _is_a_cost(weight: float, seconds: float, squares: float) -> bool:
+    known = weight > 0 and 1 / _MOST < seconds / weight < _MOST
+    return (known or weight == seconds == 0) and squares >= 0
 
 
-def _payload(value: object) -> bool:
-    return type(value) is list and all(
-        type(frame) is bytes or (type(frame) is np.ndarray and frame.ndim == 1) for frame in value
+def _all_are(kind: type, values: Sequence[Any]) -> bool:
+    return {kind}.issuperset(map(type, values))
+
+
+def _are_bytes(values: list[Any]) -> bool:
+    return all(
+        type(each) is np.ndarray and (each.ndim, each.dtype.char) == (1, "B") for each in values
     )

@@ -36,6 +36,7 @@ class Scope:
         self.mirrors, self.leaf = mirrors, leaf
         self.modules: dict[str, types.ModuleType] = {}
         self.imports: set[str] = set()
+        self.globals: list[tuple[types.ModuleType, dict[str, Any]]] = []
         self._steps: list[Callable[[], object]] = []
 
     def do(self, step: Callable[[], object]) -> None:
@@ -45,6 +46,13 @@ class Scope:
     def enter(self) -> None:
         for step in self._steps:
             step()
+
+    def withdraw(self) -> None:
+        """The mirrors outlive the program, and must not keep its arrays."""
+        for module, values in self.globals:
+            for name, value in values.items():
+                if vars(module).get(name, self) is value:
+                    del vars(module)[name]
 
 
 loading: contextvars.ContextVar[Scope] = contextvars.ContextVar("loading")
@@ -98,6 +106,7 @@ def _not_sent(module: str, name: str) -> Any:
 def set_globals(module: types.ModuleType, values: dict[str, Any]) -> None:
     scope = loading.get()
     scope.mirrors.sent.setdefault(module, set()).update(values)
+    scope.globals.append((module, values))
     scope.do(functools.partial(vars(module).update, values))
 
 
@@ -112,7 +121,11 @@ def mark_imported(names: list[str]) -> None:
 
 
 def function(code: bytes, module: Any, cells: tuple[types.CellType, ...] | None) -> Any:
-    return types.FunctionType(marshal.loads(code), vars(module), closure=cells)
+    return types.FunctionType(_code(code), vars(module), closure=cells)
+
+
+# Compilers know a function by its code object, so that outlives the programs that hold it.
+_code = functools.lru_cache(4096)(marshal.loads)
 
 
 def fill_function(target: types.FunctionType, state: tuple[Any, ...]) -> None:

@@ -1,8 +1,6 @@
 """Seeds every global generator for one sample. torch must be loaded."""
 
 import contextlib
-import ctypes
-import functools
 import random
 import struct
 import sys
@@ -28,30 +26,6 @@ def seed(call_seed: int, index: int, order: int) -> None:
     if numba := sys.modules.get(_NUMBA):
         numba.rnd_seed(numba.rnd_get_np_state_ptr(), for_numba)
         numba.rnd_seed(numba.rnd_get_py_state_ptr(), for_numba ^ for_python)
-
-
-def mark() -> None:
-    seed(0, 0, 0)
-
-
-def drawn_since_mark() -> bool:
-    return _next_draws() != _first_draws(_NUMBA in sys.modules)
-
-
-@functools.cache
-def _first_draws(with_numba: bool) -> list[Any]:
-    mark()
-    return _next_draws()
-
-
-def _next_draws() -> list[Any]:
-    torch = sys.modules["torch"]
-    draws = [torch.rand((), dtype=torch.double).item(), numpy.random.random(), random.random()]
-    if numba := sys.modules.get(_NUMBA):
-        # Its state starts with the position in the stream, and the first word.
-        pointers = numba.rnd_get_np_state_ptr(), numba.rnd_get_py_state_ptr()
-        draws += [ctypes.string_at(pointer, 8) for pointer in pointers]
-    return draws
 
 
 @contextlib.contextmanager

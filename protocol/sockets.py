@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 import zmq
 
 from . import messages
-from .codec import FRAME_BYTES
+from .codec import FRAME_BYTES, Memory
 from .keys import Key
 
 Socket: TypeAlias = "zmq.Socket[bytes]"
@@ -34,7 +34,7 @@ def open_socket(context: Context, kind: int, name: bytes | None = None) -> Socke
 
 def secure_server(socket: Socket, key: Key) -> None:
     """The caller must answer on ZAP_ENDPOINT with `answer_zap`; otherwise nobody gets in."""
-    _watch_peer(socket)
+    watch_peer(socket)
     socket.curve_server = True
     socket.curve_secretkey = key.node_secret
     socket.zap_domain = b"lossfleet"
@@ -42,7 +42,7 @@ def secure_server(socket: Socket, key: Key) -> None:
 
 
 def secure_client(socket: Socket, key: Key) -> None:
-    _watch_peer(socket)
+    watch_peer(socket)
     socket.curve_serverkey = key.node_public
     socket.curve_publickey = key.trainer_public
     socket.curve_secretkey = key.trainer_secret
@@ -55,17 +55,19 @@ def answer_zap(socket: Socket, key: Key) -> None:
     socket.send_multipart([version, request, b"200" if allowed else b"400", b"", b"", b""])
 
 
-def _watch_peer(socket: Socket) -> None:
-    socket.maxmsgsize = 16 * FRAME_BYTES
+def watch_peer(socket: Socket) -> None:
+    socket.maxmsgsize = 128 * FRAME_BYTES
     # libzmq's own thread answers these, so a long sample or a held GIL is no fault.
     socket.heartbeat_ivl = 1000
     socket.heartbeat_timeout = 8000
     socket.handshake_ivl = 8000
 
 
-def send(socket: Socket, message: messages.Message, to: bytes | None = None) -> bool:
+def send(
+    socket: Socket, message: messages.Message, to: bytes | None = None, memory: Memory | None = None
+) -> bool:
     """False if the peer is known to be gone. Never call this where Ctrl-C can interrupt it."""
-    frames: list[Any] = messages.encode(message)
+    frames: list[Any] = messages.encode(message, memory)
     last = frames.pop()
     try:
         if to is not None:

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     import torch
 
 # NumPy has none of these, so their bits travel as integers of the same width.
-_FOREIGN = ("bfloat16", "complex32", "float8", "float4")
+_FOREIGN = ("bfloat16", "bcomplex32", "complex32", "float8", "float4")
 
 
 @functools.cache

@@ -20,7 +20,7 @@ TUPLE = "u"  # [TUPLE, items]
 DICT = "d"  # [DICT, values, keys, class]
 NAMED = "n"  # [NAMED, items, fields, class, name]
 TENSOR = "t"  # [TENSOR, key, dtype], and for an input: is a Parameter, requires grad, shape
-ARRAY = "a"  # [ARRAY, key], and for an input: dtype, shape
+ARRAY = "a"  # [ARRAY, key], and for an input: dtype, shape, is in Fortran order
 SPARSE = "s"  # [SPARSE, [indices, values], shape]
 OBJECT = "o"  # [OBJECT, position among the pickled objects]
 

@@ -1,23 +1,24 @@
-"""What the payloads of a call hold: its description, a chunk's samples, and their results.
+"""What a trainer tells the workers, through a node that reads none of it, and what they answer.
 
 Every tensor has a key, and a gradient has the key of its tensor. The keys are ``r0``, ``r1``...
 for tensors that are split into rows, ``s0``... within one sample's items, ``w0``... for shared
 tensors and ``o0``... within one sample's output.
 
-A derivative is the same call at a higher `order`: the trip that differentiates the results of
-order n - 1 takes one cotangent for each of them, keyed by `cotangent_key`, and returns
-gradients for all the inputs and cotangents that came before.
+A derivative is the same call at a higher `order`: the request that differentiates the results of
+order n - 1 takes one cotangent for each of them, keyed by `cotangent_key`, and returns gradients
+for all the inputs and cotangents that came before.
 """
 
-import dataclasses
-import operator
+import math
 import platform
 import sys
-from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
 
 from .codec import Array
-from .errors import ProtocolError
+from .memory import aligned
 from .trees import Tree
 
 LOSS, LAYER, TASK = "loss", "layer", "task"
@@ -27,161 +28,136 @@ IMPORT_NAME = r"\w+(\.\w+)*:\w+(\.\w+)*"
 
 VALUE = "o0"  # a loss's only output
 
-# How a sample failed, beside the faults in `messages`.
-RAISED = "raised"
-UNLOADABLE = "unloadable"  # no sample can run, so skipping this one would not help
 # A failure's text that ends with this and `versions()` gets the trainer's versions too.
 WORKER_HAS = "The worker has"
+
+# Leaves of a call's arguments and keywords, beside those in `trees`.
+ROW = "r"  # [ROW, key, dtype or None]: the sample's slice of a tensor or an array
+ITEM = "i"  # [ITEM, position]: the sample's item of a list
+PART = "p"  # [PART, id]: a tree large enough to travel as a part
+HANDLE = "h"  # [HANDLE, id]
+FILE = "f"  # [FILE, path, inode, offset, dtype, shape, order]: an array that maps a local file
+
+Form: TypeAlias = list[Any]  # [key, NumPy's name for the dtype, shape]
+# Shared tensors lie in parts called bundles. [position of the bundle, offset, dtype, shape]
+Places: TypeAlias = dict[str, list[Any]]
 
 
 def cotangent_key(order: int, key: str) -> str:
     return f"{order}:{key}"
 
 
-@dataclass(slots=True)
-class Call:
-    """What all the samples of one trip have in common."""
+class CallSpec(NamedTuple):
+    """What all the requests of a call have in common, but for the values of its tensors."""
 
     kind: str
     fn: Tree  # "module:name", or an object of the program
-    arguments: list[Tree]  # the positional arguments of every sample; see `Samples`
+    vjp: Tree
+    arguments: list[Tree]  # the positional arguments of every sample
     keywords: dict[str, Tree]
     program: int | None  # the part with the pickled objects
-    shared: dict[str, int]  # the part of each shared tensor, by key
     handles: list[int]
     trainable: list[str]  # the keys of rows and shared tensors that want a gradient
+    # Shared tensors with a history, which backward must not enter unless a sample used them.
+    computed: list[str]
     numpy: bool
     timeout: float | None
     skip: bool
     source: str  # where gradients come from
-    settings: dict[str, Any]  # argnums, vjp, eps, draws; stack; the dtype for a plain number
-    modes: list[Any]  # torch's grad mode, default dtype, determinism and anomaly mode
-    place: list[str] | None  # a local trainer's working folder, then its import path
-    # Shared tensors with a history, which backward must not enter unless a sample used them.
-    doubtful: list[str]
-    order: int = 0
-    cotangents: dict[str, int] = field(default_factory=dict)  # the part of each shared one
-    eager: bool = False  # order 0 also returns the gradients for a cotangent of 1
-    keep: bool = False  # the worker keeps each sample's graph for a later trip
-    origin: int = 0  # the call whose kept graphs this trip may use
-    pieces: int = 1  # each sample's evaluations are spread over this many units of work
+    argnums: int | Sequence[int]
+    eps: float | None
+    draws: int
+    dtype: str  # for a result that is a plain number
+    settings: list[Any]
 
 
-# Leaves of `Call.arguments` and `Call.keywords`, beside those in `trees`.
-ROW = "r"  # [ROW, key, dtype or None]: the sample's slice of a tensor or an array
-ITEM = "i"  # [ITEM, position]: the sample's item of a list
-PART = "p"  # [PART, id]: a tree large enough to travel as a part
-HANDLE = "h"  # [HANDLE, id]
+class RequestSpec(NamedTuple):
+    """The rest of a description. It is a part, so a worker prepares for it once."""
+
+    order: int
+    eager: bool  # order 0 also returns the gradients for a cotangent of 1
+    keep: bool  # the worker keeps each sample's graph for a later request
+    pieces: int  # each sample's evaluations are spread over this many units
+    # For the call's inputs, then each order's cotangents. A chunk's inputs are, for each of them,
+    # its rows; then, if it has records, their offsets and their bytes.
+    input_rows: list[list[Form]]
+    input_records: list[bool]
+    places: list[Places]
+    rows: list[Form]  # of results
+    output: Tree  # the tree of a layer's output that fits those rows
+    summed: list[Form]  # the tensors of the `Sum`
 
 
-def is_dense_loss(call: Call) -> bool:
-    """Whether it is a loss's only trip, over dense tensors, with nothing to watch in a sample."""
-    return (
-        call.kind == LOSS
-        and call.source in (AUTOGRAD, RETURNED)
-        and not (call.order or call.keep or call.skip or call.shared)
-        and (call.eager or not call.trainable)
-        and call.timeout is None
-        and all(tree[0] == ROW and tree[2] for tree in call.arguments)
-    )
+# A chunk's body is what changes from call to call: the part with the CallSpec and the RequestSpec,
+# the seed, the part that graphs are kept under or 0, and the bundles of each of the `places`.
 
 
-@dataclass(slots=True)
-class Constant:
+class Constant(NamedTuple):
     """The part behind a handle: a shared value, or a factory that each worker calls once."""
 
     tree: Tree
     program: int | None
-    shared: dict[str, int]
     handles: list[int]
+    places: Places
+    bundles: list[int]
     factory: bool
 
 
-@dataclass(slots=True)
-class Samples:
-    """A chunk's body: units `start` to `stop`, but for those in `omit`.
+class Item(NamedTuple):
+    """One sample's record among a chunk's inputs."""
 
-    `rows`, `singles` and `items` have one entry a sample. `rows` holds the tensors that every
-    sample has in the same shape, and `singles` the others. An entry of `items` is ``[trees,
-    pickled objects, trainable keys]``. A chunk that runs where its graphs are kept has cotangents
-    alone.
-    """
-
-    start: int
-    stop: int
-    omit: list[int]
-    seed: int
-    group: int  # how many samples may share a backward pass
-    rows: dict[str, Array]
-    singles: list[dict[str, Array]] | None
-    items: list[list[Any]] | None
-    space: list[int] | None  # offset and size of the shared memory that the reply may fill
-    claim: int = 0  # if set, `space` is a `Table` from which to take this many samples at a time
+    arrays: dict[str, Array]
+    trees: list[Tree] = []  # noqa: RUF012
+    pickled: bytes | None = None
+    trainable: list[str] = []  # noqa: RUF012
 
 
-@dataclass(slots=True)
-class Results:
-    """A reply's body. Positions count from the chunk's start."""
+# A unit has one mark for itself, then one for each row. All start at 0, and a row without its mark
+# reads as zero.
+DONE, OMITTED = 1, 2
+WRITTEN, ATTACHED, SINGLE, DOUBLE = (
+    1,
+    2,
+    4,
+    8,
+)  # the last two: a loss was a tensor of that precision
 
-    # Outputs, or gradients. A row that a sample did not fill is zero.
-    rows: dict[str, Array] = field(default_factory=dict)
-    singles: dict[int, dict[str, Array]] = field(default_factory=dict)
-    # Gradients of shared tensors, summed over the chunk; a sparse one is [indices, values].
-    sums: dict[str, Any] = field(default_factory=dict)
-    # For each sample, the tree of its output; for a loss, its value.
-    outputs: list[Tree] = field(default_factory=list)
-    # The dtypes of the losses that were tensors.
-    dtypes: list[str] = field(default_factory=list)
-    # For each differentiable output, the positions where it depends on a trainable input.
-    attached: dict[str, list[int]] = field(default_factory=dict)
-    # Those of `Call.doubtful` that an output depends on; or those with gradients in a table.
-    reached: list[str] = field(default_factory=list)
-    # The differentiable outputs of each sample that a derivative had to run again.
-    redone: dict[int, dict[str, Array]] = field(default_factory=dict)
-    # What sample 0 left in shared buffers: [key, array], or [[module, name], array] if rebound.
-    buffers: list[list[Any]] = field(default_factory=list)
-    failures: list[list[Any]] = field(default_factory=list)  # [unit, how, text]
-    warnings: list[list[Any]] = field(default_factory=list)  # [its classes, text, file, line]
-    kept: bool = False
-    # The sum of the units' running times, and of their squares.
-    seconds: float = 0.0
-    squares: float = 0.0
+# Any other result is a record, [unit, {field: value}], with these fields.
+OUTPUT = "output"  # [tree, arrays by key, the keys that depend on a trainable input]
+GRADIENTS = "gradients"  # arrays by key, for the sample's own tensors
+SPARSE_GRADIENTS = "sparse"  # [indices, values] by key, for shared tensors
+REACHED = "reached"  # those of `CallSpec.computed` that the output depends on
+REDONE = "redone"  # by key, the differentiable outputs that a derivative had to compute again
+BUFFERS = "buffers"  # what sample 0 left: [key, array], or [[module, name], array] if rebound
+FAILURE = "failure"  # [how, text]
+WARNINGS = "warnings"  # [its classes, text, file, line] for each
 
 
-Record = TypeVar("Record", Call, Constant, Samples, Results)
+class Rows:
+    """Where marks and rows lie in the block for the results of `count` units."""
 
-_GETTERS = {
-    kind: operator.attrgetter(*(entry.name for entry in dataclasses.fields(kind)))
-    for kind in (Call, Constant, Samples, Results)
-}
+    def __init__(self, forms: list[Form], count: int) -> None:
+        self.count, self.marks = count, 1 + len(forms)  # marks for each unit
+        self.size, self._places = aligned(count * self.marks), []
+        for key, name, shape in forms:
+            dtype = np.dtype(name)
+            self._places.append((key, (count, *shape), dtype, self.size))
+            self.size += aligned(count * math.prod(shape) * dtype.itemsize)
 
-
-def as_list(record: Record) -> list[Any]:
-    return list(_GETTERS[type(record)](record))
-
-
-def read_results(values: Any) -> Results:
-    """Checks what the trainer's engine relies on. Arrays are checked where they are used."""
-    results = from_list(Results, values)
-    if list(map(type, values)) != _RESULT_TYPES or not (
-        all(_types(entry) == [int, str, str] for entry in results.failures)
-        and all(_types(entry) == [str, str, str, int] for entry in results.warnings)
-    ):
-        raise ProtocolError("a reply holds values of the wrong type")
-    return results
+    def views(self, memory: Any, at: int = 0) -> dict[str, Array]:
+        return {
+            key: np.ndarray(shape, dtype, memory, at + offset)
+            for key, shape, dtype, offset in self._places
+        }
 
 
-def _types(entry: Any) -> list[type] | None:
-    return list(map(type, entry)) if type(entry) is list else None
-
-
-_RESULT_TYPES = _types(as_list(Results()))
-
-
-def from_list(kind: type[Record], values: Any) -> Record:
-    if type(values) is not list or len(values) != len(kind.__match_args__):
-        raise ProtocolError(f"a payload does not hold the fields of {kind.__name__}")
-    return kind(*values)
+def sum_layout(summed: list[Form]) -> tuple[list[int], int]:
+    """The `edges` and `wide` of a `Sum`."""
+    edges, wide = [0], 0
+    for _, name, shape in summed:
+        edges.append(edges[-1] + math.prod(shape) * int(name[2:]))
+        wide += name[1:] in ("f8", "c16")
+    return edges, wide
 
 
 def versions() -> str:

@@ -43,7 +43,7 @@ def test_troubleshooting_quotes_messages_that_exist():
     texts = [
         node.value
         for folder in ("protocol", "loss_workers", "gpu_side")
-        for path in (ROOT / folder).glob("*.py")
+        for path in (ROOT / folder).rglob("*.py")
         for node in ast.walk(ast.parse(path.read_text()))
         if isinstance(node, ast.Constant) and isinstance(node.value, str)
     ]

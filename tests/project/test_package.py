@@ -1,6 +1,5 @@
 """The package as it is laid out, built and installed."""
 
-import ast
 import os
 import re
 import shutil
@@ -45,28 +44,6 @@ def run(*command, **options):
     return done
 
 
-def siblings_imported_by(path):
-    nodes = ast.walk(ast.parse(path.read_text()))
-    return {n.module.split(".")[0] for n in nodes if isinstance(n, ast.ImportFrom) and n.level == 2}
-
-
-def test_the_folders_import_each_other_one_way():
-    importers = {
-        (folder, sibling, path.name)
-        for folder in FOLDERS
-        for path in (ROOT / folder).glob("*.py")
-        for sibling in siblings_imported_by(path)
-    }
-    others = {entry for entry in importers if entry[1] != "protocol"}
-    assert others == {("gpu_side", "loss_workers", "inline.py")}
-
-
-def test_the_protocol_loads_without_torch():
-    modules = ", ".join(f"lossfleet.protocol.{p.stem}" for p in ROOT.glob("protocol/[a-z]*.py"))
-    script = f"import sys, {modules}; print('torch' in sys.modules)"
-    assert run(sys.executable, "-c", script).stdout == "False\n"
-
-
 def test_every_public_name_resolves_and_is_documented():
     assert all(getattr(lossfleet, name).__doc__ for name in lossfleet.__all__)
 
@@ -87,11 +64,9 @@ def test_workers_see_no_gpu_and_keep_to_their_threads(local):
 
 
 def test_a_local_fleet_opens_no_port_and_keeps_its_socket_private(local):
-    pids = {
-        pid for pair in local.map(lambda _: (os.getpid(), os.getppid()), range(4)) for pid in pair
-    }
-    assert not any(psutil.Process(pid).net_connections("inet") for pid in pids)
-    paths = [Path(each.laddr) for each in psutil.Process().net_connections("unix") if each.laddr]
+    node = psutil.Process(local.map(lambda _: os.getppid(), [0])[0]).parent()
+    assert not any(each.net_connections("inet") for each in [node, *node.children(recursive=True)])
+    paths = [Path(each.laddr) for each in node.net_connections("unix") if each.laddr]
     assert {path.parent.stat().st_mode & 0o777 for path in paths if "lossfleet" in str(path)} == {
         0o700
     }

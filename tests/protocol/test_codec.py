@@ -1,6 +1,7 @@
 import collections
-import os
+import struct
 
+import msgpack
 import numpy as np
 import pytest
 import torch
@@ -10,7 +11,7 @@ from hypothesis.extra import numpy as arrays
 
 from lossfleet.protocol import codec, trees
 from lossfleet.protocol.errors import ProtocolError
-from lossfleet.protocol.memory import Arena, SharedFile, Space
+from lossfleet.protocol.memory import TRAINER, Arena, SharedFile
 from lossfleet.protocol.tensors import dtype_name, to_array, to_tensor
 
 Pair = collections.namedtuple("Pair", "left right")
@@ -116,39 +117,100 @@ def test_large_arrays_travel_in_capped_frames_and_arrive_aligned(size):
     assert np.array_equal(back, array)
 
 
+@pytest.mark.parametrize(
+    "value",
+    [
+        [np.full(3, number) for number in range(30_000)],
+        [np.full(codec.INLINE_BYTES // 8 + number % 2, number) for number in range(100)],
+        [list(range(300_000)), np.arange(100_000)],
+        "text" * codec.FRAME_BYTES,
+    ],
+    ids=["tiny arrays", "arrays at the limit", "numbers", "text"],
+)
+def test_no_frame_is_above_the_cap_and_small_arrays_share_frames(value):
+    frames = codec.encode(value)
+    assert max(map(len, frames)) <= codec.FRAME_BYTES
+    assert len(frames) < 100
+    assert_identical(codec.decode(list(map(bytes, frames))), value)
+
+
+@pytest.mark.parametrize("whole_frames", [1, 2])
+def test_a_header_may_end_at_any_byte_of_a_frame(whole_frames):
+    for short in range(12):
+        value = bytes(whole_frames * codec.FRAME_BYTES - short)
+        assert over_the_wire(value) == value
+
+
+def test_a_message_that_lacks_any_one_frame_is_refused():
+    frames = codec.encode([bytes(2 * codec.FRAME_BYTES), np.arange(100_000)])
+    for lost in range(len(frames)):
+        with pytest.raises(ProtocolError):
+            codec.decode(frames[:lost] + frames[lost + 1 :])
+
+
+@pytest.mark.parametrize("value", [object(), {1}, np.array([None]), np.zeros(1, "i4,i4")], ids=repr)
+def test_only_plain_data_is_sent(value):
+    with pytest.raises(TypeError, match="not plain data"):
+        codec.encode(value)
+
+
+def extension(code, name, shape, elements=b"", place=0, position=0):
+    start = struct.pack("<BBBQ", place, len(name), len(shape), position)
+    descriptor = start + name + struct.pack(f"<{len(shape)}Q", *shape)
+    return msgpack.packb(msgpack.ExtType(code, descriptor + elements))
+
+
+@pytest.mark.parametrize(
+    "name", [b"", b"|O", b"|V8", b"<i4,O", b"<(2,)i4", b"<f3", b"<M8[s/0]", b"<m8[0s]", b"\xff"]
+)
+def test_only_plain_dtypes_are_read(name):
+    with pytest.raises(ProtocolError):
+        codec.decode([extension(0, name, [1], bytes(8))])
+
+
+@pytest.mark.parametrize("name", [b"|S0", b"<U0"])
+def test_elements_of_no_size_cannot_make_a_huge_array(name):
+    with pytest.raises(ProtocolError):
+        codec.decode([extension(0, name, [1 << 50])])
+
+
+def test_a_scalar_that_is_no_text_is_refused():
+    with pytest.raises(ProtocolError):
+        codec.decode([extension(1, b"<U1", [], b"\xff" * 4)])
+
+
+@pytest.mark.parametrize(
+    ("place", "position", "length", "cause"),
+    [
+        (0, 0, 1 << 40, "needs"),
+        (1, 1, 1 << 40, "needs"),
+        (1, 1, 9, "needs"),
+        (1, 7, 8, "cut or malformed"),
+        (1, 0, 8, "cannot read"),
+        (2, TRAINER, 1 << 40, "outside"),
+        (2, TRAINER - 4, 8, "outside"),
+        (2, (1 << 64) - 1, 8, "outside"),
+        (3, 0, 8, "cannot read"),
+    ],
+)
+def test_declared_shape_and_offset_are_checked_against_the_bytes(place, position, length, cause):
+    arena = Arena(TRAINER)
+    arena.allocate(64)
+    with pytest.raises(ProtocolError, match=cause):
+        codec.decode([extension(0, b"|u1", [length], b"", place, position), bytes(8)], arena)
+
+
 def test_arrays_in_shared_memory_travel_as_offsets():
-    arena = Arena()
-    array = arena.allocate(1 << 20)[4096:].view(np.float32)
+    arena = Arena(TRAINER)
+    array = arena.allocate(1 << 20)[0][4096:].view(np.float32)
     array[:] = np.arange(len(array))
     frames = codec.encode(array, arena)
     assert codec.size_of(frames) < 100
-    assert np.array_equal(codec.decode(frames, SharedFile(arena.descriptor)), array)
-
-
-def test_an_offset_outside_the_memory_is_refused():
-    block = np.zeros(8192, np.uint8)
-    frames = codec.encode(block[4096:], Space(block))
-    with pytest.raises(ProtocolError, match="outside"):
-        codec.decode(frames, Space(block[:5000]))
+    assert np.array_equal(codec.decode(frames, SharedFile(arena.descriptor, TRAINER)), array)
     with pytest.raises(ProtocolError, match="cannot read"):
         codec.decode(frames)
-
-
-def test_a_block_is_reused_only_after_its_last_view_dies():
-    arena = Arena()
-    view = arena.allocate(100_000)[50:].view(np.int16)[::2]
-    first = arena.locate(view) - 50
-    assert arena.locate(arena.allocate(100_000)) != first
-    del view
-    assert arena.locate(arena.allocate(100_000)) == first
-
-
-def test_idle_blocks_give_their_pages_back():
-    arena = Arena()
-    arena.allocate(1 << 22)[:] = 1
-    assert os.fstat(arena.descriptor).st_blocks
-    arena.trim(float("inf"))
-    assert not os.fstat(arena.descriptor).st_blocks
+    for other in (array[::2], array[::-1], array.copy()):
+        assert np.array_equal(over_the_wire(other, arena), other)
 
 
 def test_structure_that_contains_itself_is_walked_once():

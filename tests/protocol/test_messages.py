@@ -3,53 +3,45 @@
 import dataclasses
 import math
 import random
-import struct
 import typing
 
-import msgpack
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from mishaps import (
-    assert_same_training,
-    cost_of,
-    in_a_loop,
-    once,
-    put,
-    replying,
-    signal_of,
-    train,
-)
+from mishaps import assert_same_training, cost_of, in_a_loop, signal_of, train
 
 from lossfleet import FleetError
-from lossfleet.protocol import codec, messages, sockets, work
+from lossfleet.loss_workers.node.dealer import group_size
+from lossfleet.protocol import codec, messages, records, sockets, work
+from lossfleet.protocol.cost import Cost
 from lossfleet.protocol.errors import ProtocolError, VersionError
-from lossfleet.protocol.memory import Space
-from lossfleet.protocol.messages import CRASH, GONE, Chunk, Done, Lost
+from lossfleet.protocol.memory import TRAINER, Arena
+from lossfleet.protocol.messages import CRASH, NOWHERE, RAISED, Begun, Chunk, Reply
 
-RESULTS = work.Results(
-    rows={"r0": np.ones((2, 300), np.float32)},
-    singles={0: {"s0": np.arange(3)}},
-    sums={"w0": np.ones(5000)},
-    outputs=[1.0, 2j, np.float32(3), 1 << 70],
-    failures=[[1, work.RAISED, "text"]],
-    warnings=[["UserWarning", "text", "file", 1]],
-)
-BODY = codec.encode(work.as_list(RESULTS))
+SMALL, LARGE = np.arange(9, dtype=np.uint8), np.ones(40_000, np.uint8)
+ROSTER = messages.Roster("name", 2, "3.11.0", "2.13.0", False, 0, {"busy": 1})
+CHUNK = Chunk(
+    id=1, request=2, start=4, stop=8, body=[3, 1 << 70, [[5]], 0], inputs=[SMALL, LARGE, SMALL[:0]],
+    needs=[3, 5], parts={3: SMALL}, drops=[4], marks=2, rows_size=128, results_size=4096,
+    results_at=NOWHERE, sum_at=NOWHERE, sum_edges=[0, 8, 12], sum_wide=1, cost=[4.0, 0.5, 0.1],
+    omit=[6], retries=2, skip=False, timeout=0.0, block=2, units=8, graphs=0, follows=0,
+    trace=False, more=True,
+)  # fmt: skip
+REPLY = Reply(
+    id=1, results=[LARGE], recorded=32, records=[SMALL], sum=[[0, SMALL]],
+    failures=[[5, CRASH, "SIGSEGV"]], retries=[[4, 6, "SIGSEGV"]], ran=4, seconds=0.5, squares=0.1,
+    held=0.6, groups=[[1, 4, 8, -0.5, 0.0]], released=[1],
+)  # fmt: skip
 VALID = [
     messages.Hello(True),
-    messages.Roster("name", 2, "3.11.0", "2.13.0", False, 0, {"busy": 1}),
+    ROSTER,
     messages.Refused("cause"),
-    Chunk(1, 2, [2, 3], {3: BODY}, [4], BODY),
+    CHUNK,
+    Begun(1),
+    REPLY,
     messages.Drop([1, 2]),
     messages.Cancel(1),
-    Done(1, 2, 3, 0.5, BODY),
-    Lost(1, 2, 3, CRASH, "SIGSEGV"),
-    messages.Ready(1),
-    messages.Forked(1, 2),
-    messages.Kill(1),
-    messages.Fatal("cause"),
 ]
 each_message = pytest.mark.parametrize("message", VALID, ids=lambda each: type(each).__name__)
 
@@ -104,12 +96,18 @@ def test_mutated_message_is_read_or_refused(message):
     assert seen <= {ProtocolError, *map(type, VALID)}
 
 
-@pytest.mark.parametrize("shared", [False, True])
-def test_mutated_reply_is_read_or_refused(shared):
-    space = Space(np.zeros(1 << 16, np.uint8)) if shared else None
-    frames = codec.encode(work.as_list(dataclasses.replace(RESULTS, singles={})), space)
-    seen = outcomes(lambda frames: work.read_results(codec.decode(frames, space)), frames)
-    assert seen == {ProtocolError, work.Results}
+def test_mutated_chunk_in_shared_memory_is_read_or_refused():
+    arena = Arena(TRAINER)
+    chunk = dataclasses.replace(CHUNK, inputs=[arena.allocate(5000)[0] for _ in range(4)])
+    seen = outcomes(lambda frames: messages.decode(frames, arena), messages.encode(chunk, arena))
+    assert seen == {ProtocolError, Chunk}
+
+
+def test_message_with_very_many_small_arrays_keeps_to_the_cap():
+    chunk = dataclasses.replace(CHUNK, parts=dict.fromkeys(range(30_000), SMALL))
+    frames = raw(messages.encode(chunk))
+    assert max(map(len, frames)) <= codec.FRAME_BYTES
+    assert raw(messages.encode(messages.decode(frames))) == frames
 
 
 @each_message
@@ -141,43 +139,49 @@ def test_field_of_any_value_is_refused_or_of_its_declared_type(message, data, va
 
 
 @pytest.mark.parametrize(
-    "message",
+    ("message", "field", "value"),
     [
-        Done(1, 1, 10**400, 0.5, []),
-        Done(1, 1, -1, 0.5, []),
-        Done(1, 1, 1, math.nan, []),
-        Lost(1, 1, 1, "boredom", ""),
-        dataclasses.replace(VALID[1], workers=10**400),
+        (ROSTER, "workers", 1 << 2000),
+        (REPLY, "ran", 1 << 2000),
+        (REPLY, "ran", -1),
+        (REPLY, "recorded", -1),
+        (REPLY, "seconds", math.nan),
+        (REPLY, "squares", -1.0),
+        (REPLY, "results", [np.zeros(3)]),
+        (REPLY, "results", [np.zeros(3, bool)]),
+        (REPLY, "sum", [[0, np.zeros((2, 2))]]),
+        (REPLY, "failures", [[1, CRASH]]),
+        (CHUNK, "stop", 4),
+        (CHUNK, "stop", 9),
+        (CHUNK, "rows_size", 7),
+        (CHUNK, "needs", ["text"]),
+        (CHUNK, "parts", {1: b"bytes"}),
+        (CHUNK, "block", -1),
+        (CHUNK, "timeout", math.nan),
+        (CHUNK, "cost", [1.0, 0.0, 0.0]),
+        (CHUNK, "cost", [1.0, math.nan, 0.0]),
+        (CHUNK, "cost", [1.0, 1e-200, 0.0]),
     ],
-    ids=range(5),
+    ids=lambda each: each if type(each) is str else type(each).__name__,
 )
-def test_value_out_of_range_is_refused(message):
+def test_value_out_of_range_is_refused(message, field, value):
     with pytest.raises(ProtocolError, match="out of range"):
-        messages.decode(messages.encode(message))
+        messages.decode(messages.encode(dataclasses.replace(message, **{field: value})))
+
+
+@settings(max_examples=300)
+@given(st.lists(st.floats(min_value=0) | st.floats(), min_size=3, max_size=3))
+def test_any_cost_that_is_accepted_can_size_a_group(cost):
+    try:
+        chunk = messages.decode(messages.encode(dataclasses.replace(CHUNK, cost=cost)))
+    except ProtocolError:
+        return
+    assert 1 <= group_size(Cost(*chunk.cost), 100, 4) <= 25
 
 
 def test_other_version_is_refused_whatever_follows_it():
     with pytest.raises(VersionError, match=f"version 99, and this side {messages.VERSION}"):
         messages.decode([b"\x93\x63\xc1"])
-
-
-@pytest.mark.parametrize(
-    ("place", "position", "length", "cause"),
-    [
-        (0, 0, 1 << 40, "needs"),
-        (1, 1, 1 << 40, "needs"),
-        (1, 1, 9, "needs"),
-        (1, 7, 8, "cut or malformed"),
-        (2, 0, 1 << 40, "outside"),
-        (2, 60, 8, "outside"),
-        (2, (1 << 64) - 1, 8, "outside"),
-    ],
-)
-def test_declared_shape_and_offset_are_checked_against_the_bytes(place, position, length, cause):
-    descriptor = struct.pack("<BBBQ3sQ", place, 3, 1, position, b"|u1", length)
-    frames = [msgpack.packb(msgpack.ExtType(0, descriptor)), bytes(8)]
-    with pytest.raises(ProtocolError, match=cause):
-        codec.decode(frames, Space(np.zeros(64, np.uint8)))
 
 
 @pytest.fixture(params=["local", "remote"])
@@ -193,29 +197,46 @@ DAMAGE = {
 }
 
 
-def put_damaged(socket, message, name, *route):
+def damaged(message, name):
     header, *rest = raw(messages.encode(message))
-    socket.send_multipart([*route, DAMAGE[name][0](header), *rest])
+    return [DAMAGE[name][0](header), *rest]
 
 
-def assert_trains(fleet, **mishap):
-    assert_same_training(train(fleet.layer(signal_of), **mishap), train(in_a_loop(signal_of)))
+@pytest.fixture
+def replace_reply(monkeypatch):
+    """Takes a function that makes the messages or frames which stand in for the next reply."""
+    real, replacements = sockets.waiting, []
+
+    def waiting(socket):
+        for frames in real(socket):
+            if replacements and type(reply := messages.decode(frames)) is Reply:
+                for each in replacements.pop(0)(reply):
+                    yield each if type(each) is list else raw(messages.encode(each))
+            else:
+                yield frames
+
+    monkeypatch.setattr(sockets, "waiting", waiting)
+    yield replacements.append
+    assert not replacements, "no reply was replaced"
+
+
+def assert_trains(fleet, **options):
+    assert_same_training(train(fleet.layer(signal_of), **options), train(in_a_loop(signal_of)))
 
 
 @pytest.mark.parametrize("name", DAMAGE)
-def test_damaged_reply_is_dropped_with_its_cause_and_run_again(fleet, tmp_path, caplog, name):
-    action = replying(lambda socket, done: put_damaged(socket, done, name))
-    assert_trains(fleet, backward=once(tmp_path / "struck", action))
+def test_damaged_reply_is_dropped_with_its_cause_and_run_again(fleet, replace_reply, caplog, name):
+    assert_trains(fleet, between=lambda: replace_reply(lambda reply: [damaged(reply, name)]))
     assert any("retrying" in line and DAMAGE[name][1] in line for line in caplog.messages)
 
 
 @pytest.mark.parametrize("name", DAMAGE)
 def test_damaged_chunk_is_refused_with_its_cause_and_sent_again(fleet, monkeypatch, caplog, name):
-    def send(socket, message, *route):
+    def send(socket, message, *arguments, **keywords):
         if not isinstance(message, Chunk):
-            return real(socket, message, *route)
+            return real(socket, message, *arguments, **keywords)
         monkeypatch.undo()
-        put_damaged(socket, message, name, *route)
+        socket.send_multipart(damaged(message, name))
         return True
 
     real = sockets.send
@@ -224,57 +245,91 @@ def test_damaged_chunk_is_refused_with_its_cause_and_sent_again(fleet, monkeypat
     assert any("retrying" in line and DAMAGE[name][1] in line for line in caplog.messages)
 
 
-def twice(socket, done):
-    put(socket, done)
-    put(socket, done)
+def twice(replace_reply):
+    replace_reply(lambda reply: [reply, reply])
 
 
-def again_before_the_next(socket, done):
-    put(socket, done)
-    replying(lambda socket, following: (put(socket, done), put(socket, following)))()
+def again_before_the_next(replace_reply):
+    def first(reply):
+        replace_reply(lambda following: [reply, following])
+        return [reply]
+
+    replace_reply(first)
 
 
-def after_strangers(socket, done):
-    put(socket, dataclasses.replace(done, id=done.id + 10**6, body=[]))
-    put(socket, dataclasses.replace(done, worker=1, body=[]))
-    put(socket, Lost(done.id, done.worker, 0, GONE, "a rumour"))
-    put(socket, messages.Ready(done.worker))
-    put(socket, done)
+def after_strangers(replace_reply):
+    stranger = dataclasses.replace(REPLY, id=10**9, released=[10**9])
+    replace_reply(lambda reply: [stranger, Begun(10**9), messages.Drop([10**9]), reply])
 
 
-@pytest.mark.parametrize("replacement", [twice, again_before_the_next, after_strangers])
-def test_repeated_late_or_stray_reply_counts_for_nothing(fleet, replacement):
-    found = train(fleet.loss(cost_of, reduction="none"), forward=replying(replacement))
-    assert_same_training(found, train(in_a_loop(cost_of)))
+@pytest.mark.parametrize("arrange", [twice, again_before_the_next, after_strangers])
+def test_repeated_late_or_stray_reply_counts_for_nothing(fleet, replace_reply, arrange):
+    arrange(replace_reply)
+    assert_same_training(train(fleet.loss(cost_of, reduction="none")), train(in_a_loop(cost_of)))
     assert_trains(fleet)
 
 
-def with_body(**fields):
-    return lambda done: {"body": codec.encode(work.as_list(work.Results(**fields)))}
+def record(*value):
+    return {"records": [np.frombuffer(b"".join(records.Packer().pack(value)), np.uint8)]}
 
 
-def changed(change):
-    return replying(lambda socket, done: put(socket, dataclasses.replace(done, **change(done))))
+def unmarked(reply, count):
+    """The first mark is the first sample's own, and the second that of its row."""
+    results = reply.results[0].copy()
+    results[2 - count : 2] = 0
+    return {"results": [results]}
 
 
-def test_reply_that_leaves_samples_out_is_run_again(fleet, tmp_path):
-    action = changed(lambda done: {"samples": 0, **with_body()(done)})
-    assert_trains(fleet, backward=once(tmp_path / "struck", action))
+BOTH = ["local", "remote"]
+BROADCAST = {work.GRADIENTS: {"r0": np.ones((1, 1))}}
+# A local node's results are not in its reply, so only a remote one can get them wrong.
+WRONG = {
+    "no results": (["remote"], lambda reply, start: {"results": []}, "cannot be used"),
+    "cut results": (["remote"], lambda reply, start: {"results": [reply.results[0][:100]]}, "cut"),
+    "sample left out": (["remote"], lambda reply, start: unmarked(reply, 2), "leaves samples out"),
+    "broadcast shape": (
+        ["remote"],
+        lambda reply, start: unmarked(reply, 1) | record(start, BROADCAST),
+        "shape",
+    ),
+    "stray sum": (["remote"], lambda reply, start: {"sum": [[1 << 40, SMALL]]}, "cannot be used"),
+    "cut record": (BOTH, lambda reply, start: {"records": [SMALL]}, "cut or malformed"),
+    "other fields": (BOTH, lambda reply, start: record(start, 2), "cannot be used"),
+    "stray record": (
+        BOTH,
+        lambda reply, start: record(-1, {work.FAILURE: [RAISED, ""]}),
+        "not in its",
+    ),
+    "stray failure": (
+        BOTH,
+        lambda reply, start: {"failures": [[-1, CRASH, ""]]},
+        "not in its chunk",
+    ),
+}
 
 
 @pytest.mark.parametrize(
-    ("change", "cause"),
+    ("fleet", "change", "cause"),
     [
-        (lambda done: {"body": []}, "cut or malformed"),
-        (lambda done: {"body": [bytes(done.body[0])[:-1]]}, "cut or malformed"),
-        (lambda done: {"body": codec.encode([1, 2])}, "fields"),
-        (with_body(failures=[[-1, work.RAISED, ""]]), "not in its chunk"),
-        (with_body(sums={"w0": "text"}), "reply"),
-        (with_body(rows={"r0": np.ones((1, 1))}), "shape"),
+        pytest.param(kind, change, cause, id=f"{kind}-{name}")
+        for name, (kinds, change, cause) in WRONG.items()
+        for kind in kinds
     ],
-    ids=["no body", "cut body", "other fields", "stray failure", "no array", "broadcast shape"],
+    indirect=["fleet"],
 )
-def test_reply_with_wrong_contents_fails_its_call_alone(fleet, change, cause):
+def test_reply_with_wrong_contents_fails_its_call_alone(
+    fleet, replace_reply, monkeypatch, change, cause
+):
+    def send(socket, message, *arguments, **keywords):
+        if isinstance(message, Chunk):
+            starts[message.id] = message.start
+        return real(socket, message, *arguments, **keywords)
+
+    def replacement(reply):
+        return [dataclasses.replace(reply, **change(reply, starts[reply.id]))]
+
+    real, starts = sockets.send, {}
+    monkeypatch.setattr(sockets, "send", send)
     with pytest.raises(FleetError, match=cause):
-        train(fleet.layer(signal_of), backward=changed(change))
+        train(fleet.layer(signal_of), between=lambda: replace_reply(replacement))
     assert_trains(fleet)

@@ -15,8 +15,8 @@ import zmq
 from click.testing import CliRunner
 from mishaps import until
 
-from lossfleet.loss_workers import status
 from lossfleet.loss_workers.cli import main
+from lossfleet.loss_workers.node import status
 from lossfleet.protocol import addresses, keys, messages, sockets
 
 _INSIDE = "LOSSFLEET_TEST_ISOLATED"

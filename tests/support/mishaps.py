@@ -6,12 +6,11 @@ import faulthandler
 import os
 import resource
 import signal
+import threading
 import time
 
 import psutil
 import torch
-
-from lossfleet.protocol import messages, sockets
 
 COUNT, VICTIM = 12, 7
 
@@ -81,23 +80,32 @@ def hold_the_gil():
     ctypes.PyDLL(None).pause()
 
 
-def replying(replacement):
-    """An action after which `replacement(socket, done)` stands in for the worker's next reply."""
+def die_while_writing(prefix):
+    """An action after which the worker writes nonsense for the sample's results, and dies.
+
+    The nonsense goes to the rows (prefix "r") or into the worker's sum (prefix "w").
+    """
 
     def action():
-        real = sockets.send
+        from lossfleet.loss_workers.evaluate.writer import Writer
 
-        def send(socket, done):
-            sockets.send = real
-            replacement(socket, done)
+        real = Writer.write
 
-        sockets.send = send
+        def write(self, unit, output, gradients, fields):
+            spoilt = {key: 1e9 + each for key, each in gradients.items() if key[0] == prefix}
+            real(self, unit, output, spoilt, fields)
+            sigkill()
+
+        Writer.write = write
 
     return action
 
 
-def put(socket, message):
-    socket.send_multipart(messages.encode(message))
+def die_after_the_report():
+    from lossfleet.loss_workers.evaluate.writer import Mailbox
+
+    real = Mailbox.seal
+    Mailbox.seal = lambda self: threading.Timer(0.002, sigkill).start() or real(self)
 
 
 def signal_of(x, index, weight, forward=None, backward=None):

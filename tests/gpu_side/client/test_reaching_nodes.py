@@ -11,8 +11,8 @@ from cluster import refusing, report, stand_in
 from mishaps import until
 
 import lossfleet
-from lossfleet.gpu_side.discovery import Found
-from lossfleet.gpu_side.troubles import Troubles
+from lossfleet.gpu_side.client.discovery import Found
+from lossfleet.gpu_side.client.reconnect import Outages
 from lossfleet.protocol import addresses, keys, messages, sockets
 from lossfleet.protocol.addresses import Address
 
@@ -112,24 +112,24 @@ def test_stale_announcements_do_no_harm(node, key_file, tmp_path, monkeypatch):
     ids=["the same machine", "another record", "a folder"],
 )
 def test_a_wrong_key_ends_the_wait_only_if_no_other_node_may_come(other, listing, gives_up):
-    troubles, wrong = Troubles(wait=30), Address("10.0.0.1", 1)
+    outages, wrong = Outages(wait=30), Address("10.0.0.1", 1)
     found = [Found("nodes", [wrong, Address(other, 1)], "", listing)]
-    troubles.note(wrong, lossfleet.AuthenticationError("key"), 0.0)
-    assert troubles.alone(found, 0.0) is None
-    troubles.note(wrong, lossfleet.AuthenticationError("key"), 0.1)
-    assert (troubles.alone(found, 0.1) is not None) == gives_up
-    assert type(troubles.alone(found, 31.0)) is lossfleet.AuthenticationError
+    outages.note(wrong, lossfleet.AuthenticationError("key"), 0.0)
+    assert outages.alone(found, 0.0) is None
+    outages.note(wrong, lossfleet.AuthenticationError("key"), 0.1)
+    assert (outages.alone(found, 0.1) is not None) == gives_up
+    assert type(outages.alone(found, 31.0)) is lossfleet.AuthenticationError
 
 
 @pytest.mark.parametrize(("count", "most"), [(1, 40), (200, 2600)])
 def test_dead_endpoints_are_tried_less_often_until_a_node_is_needed(count, most):
-    troubles, tried = Troubles(wait=30), []
+    outages, tried = Outages(wait=30), []
     dead = {Address("10.0.0.1", port) for port in range(count)}
     for now in (tick / 10 for tick in range(600)):
-        for endpoint in troubles.due(dead, now):
+        for endpoint in outages.due(dead, now):
             tried.append(now)
-            troubles.note(endpoint, lossfleet.ConnectError("refused"), now)
+            outages.note(endpoint, lossfleet.ConnectError("refused"), now)
     assert len(tried) < most
     assert tried[-1] > 39
-    troubles.alone([Found("nodes", list(dead), "", True)], 60.0)
-    assert troubles.due(dead, 60.0) == dead
+    outages.alone([Found("nodes", list(dead), "", True)], 60.0)
+    assert outages.due(dead, 60.0) == dead

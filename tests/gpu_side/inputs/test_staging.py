@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
-from lossfleet.gpu_side import staging
+from lossfleet.gpu_side.inputs import staging
 
 
 class FakeCuda:

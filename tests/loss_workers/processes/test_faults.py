@@ -18,19 +18,18 @@ from typing import NamedTuple
 import psutil
 import pytest
 import torch
-import zmq
 from mishaps import (
     COUNT,
     VICTIM,
     abort,
     assert_same_training,
     cost_of,
+    die_after_the_report,
+    die_while_writing,
     hold_the_gil,
     in_a_loop,
     kill_workers,
     once,
-    put,
-    replying,
     running,
     segfault,
     sigkill,
@@ -42,24 +41,12 @@ from mishaps import (
 
 import lossfleet
 from lossfleet import FleetError, SampleError, SampleTimeoutError, WorkerCrashError
-from lossfleet.gpu_side.trip import Trip
-from lossfleet.protocol import messages
+from lossfleet.gpu_side.client.request import Request
 
 
 @pytest.fixture(params=["local", "remote"])
 def fleet(request):
     return request.getfixturevalue(request.param)
-
-
-def die_in_mid_reply(socket, done):
-    socket.send(messages.encode(done)[0], zmq.SNDMORE)
-    sigkill()
-
-
-def die_after_reply(socket, done):
-    put(socket, done)
-    time.sleep(0.002)
-    sigkill()
 
 
 def raising(error):
@@ -89,8 +76,9 @@ FAULTS = {
     "exception": Fault(raising(ValueError("infeasible")), SampleError, "ValueError: infeasible"),
     "BaseException": Fault(raising(asyncio.CancelledError()), SampleError, "CancelledError"),
     "held GIL": Fault(hold_the_gil, SampleTimeoutError, "timeout=0.5", 0.5),
-    "death in mid-reply": Fault(replying(die_in_mid_reply)),
-    "death after the reply": Fault(replying(die_after_reply)),
+    "death in a row": Fault(die_while_writing("r")),
+    "death in a sum": Fault(die_while_writing("w")),
+    "death after the report": Fault(die_after_the_report),
 }
 DEATHS = [name for name, fault in FAULTS.items() if fault.error in (WorkerCrashError, None)]
 LASTING = [name for name, fault in FAULTS.items() if fault.error]
@@ -331,7 +319,7 @@ def test_sample_that_stops_its_worker_is_named_and_a_resumed_worker_is_spared():
 
 def test_chunk_that_cannot_be_sent_fails_its_call_alone(fleet, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(Trip, "body", lambda *_: raising(MemoryError("no room"))())
+        patch.setattr(Request, "message", lambda *_: raising(MemoryError("no room"))())
         with pytest.raises(FleetError, match=r"could not be sent.*no room"):
             fleet.map(abs, range(9))
     assert fleet.map(abs, [-1, -2]) == [1, 2]
@@ -339,8 +327,11 @@ def test_chunk_that_cannot_be_sent_fails_its_call_alone(fleet, monkeypatch):
 
 def test_workers_are_replaced_after_a_cleaner_removed_their_socket(local):
     supervisor = supervisor_of(local)
-    shutil.rmtree(local._engine._transport._crew._folder)
+    (path,) = {each.laddr for each in supervisor.parent().net_connections("unix") if each.laddr}
+    shutil.rmtree(os.path.dirname(path))
     kill_workers(supervisor)
+    assert local.task(abs).submit([-1, -2]).result(30) == [1, 2]
+    supervisor.parent().kill()
     assert local.task(abs).submit([-1, -2]).result(30) == [1, 2]
 
 
@@ -368,21 +359,22 @@ def test_workers_that_cannot_start_give_one_error(tmp_path, monkeypatch, source,
     starts = tmp_path / "starts"
     (tmp_path / "torch.py").write_text(f"open({str(starts)!r}, 'ab', 0).write(b'.')\n{source}")
     monkeypatch.syspath_prepend(tmp_path)
+    before = set(psutil.Process().children())
     with lossfleet.Fleet(2) as fleet:
         with pytest.raises(FleetError, match=f"workers cannot start.*{cause}"):
             fleet.map(abs, [-1])
         time.sleep(0.5)
         assert len(starts.read_text()) <= 6
-        assert fleet._engine._transport._crew._supervisor is None
+        assert set(psutil.Process().children()) <= before
 
 
 @pytest.mark.slow
 def test_fleet_recovers_once_workers_can_be_launched_again(local, monkeypatch):
-    supervisor = supervisor_of(local)
+    node = supervisor_of(local).parent()
     with monkeypatch.context() as patch:
         patch.setattr(sys, "executable", "/no/such/python")
-        supervisor.kill()
-        until(lambda: not psutil.pid_exists(supervisor.pid))
+        node.kill()
+        until(lambda: not psutil.pid_exists(node.pid))
         with pytest.raises(FleetError, match=r"workers cannot start.*/no/such/python"):
             local.map(abs, [-1])
     assert local.map(abs, [-1]) == [1]

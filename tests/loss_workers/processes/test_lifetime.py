@@ -158,7 +158,7 @@ def test_nothing_outlives_a_trainer_whose_forked_child_does(trainer, scratch, en
     try:
         family = [each.pid for each in psutil.Process(process.pid).children(recursive=True)]
         family.remove(child.pid)
-        assert len(family) == 4 and sockets_in(scratch)
+        assert len(family) == 5 and sockets_in(scratch)
         assert shared_bytes(child.pid) or portable == "1"
         print(file=process.stdin, flush=True)
         until(lambda: not any(map(running, family)), 15)

@@ -1,0 +1,1 @@
+"""Joins the results of requests to the trainer's autograd graph."""

@@ -1,0 +1,193 @@
+"""Turns the results of a call's first request into what the caller gets."""
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from ...protocol import trees
+from ...protocol.codec import Array
+from ...protocol.errors import ProtocolError, SampleError
+from ...protocol.tensors import dtype_named, to_tensor
+from ...protocol.trees import TENSOR, Tree
+from ...protocol.work import ATTACHED, AUTOGRAD, DOUBLE, LAYER, LOSS, SINGLE, VALUE
+from ..client.request import Request
+from ..client.results import Results
+from ..inputs import staging
+from ..inputs.buffer_pool import BufferPool
+from ..inputs.call import Call
+from ..inputs.specs import ROWS, SHARED, TensorSpec
+
+
+class Outputs(NamedTuple):
+    """Flat tensors for autograd to attach, and the way from those to the call's result."""
+
+    specs: list[TensorSpec]
+    tensors: list[Any]
+    differentiable: list[bool]
+    build: Callable[[Sequence[Any]], Any]
+    divisor: int = 1
+
+
+def outputs_of(request: Request, pool: BufferPool) -> Outputs:
+    kind = request.call.options.kind
+    if kind == LOSS:
+        return _loss(request, pool)
+    if kind == LAYER:
+        return _layer(request)
+    results = _task(request)
+    return Outputs([], [], [], lambda _: results)
+
+
+def of_no_samples(call: Call, values: list[Any]) -> Any:
+    options = call.options
+    if options.kind == LAYER and options.stack:
+        raise ValueError(
+            "the batch is empty, so the shape of the layer's output is unknown. Pass stack=False "
+            "to get an empty list."
+        )
+    if options.kind != LOSS:
+        return []
+    found = torch.zeros(0, dtype=call.number_dtype, device=call.device)
+    trainable = [at for at in call.trainable if call.specs[at].owner != SHARED]
+    for at in trainable or call.trainable:
+        found = found + values[at].sum().real.to(found)
+    return found if options.reduction == "none" else getattr(found, options.reduction)()
+
+
+def _loss(request: Request, pool: BufferPool) -> Outputs:
+    call, results = request.call, request.results
+    reduction, marks = call.options.reduction, _any_of(results.marks(VALUE))
+    is_double = marks & DOUBLE or (not marks & SINGLE and call.number_dtype is torch.float64)
+    values = [value for rows in results.rows(VALUE) for value in rows.tolist()]
+    for index in request.skipped:
+        values[index] = math.nan if reduction == "none" else 0.0
+    divisor = call.count - len(request.skipped) if reduction == "mean" else 1
+    numbers = np.array(values if reduction == "none" else sum(values) / divisor)
+    dtype = np.dtype(np.float64 if is_double else np.float32)
+
+    def fill(into: Array) -> None:
+        with np.errstate(over="ignore"):
+            into[...] = numbers
+
+    tensors = staging.deliver([staging.Delivery(numbers.shape, dtype, call.device, fill)], pool)
+    spec = TensorSpec(VALUE, ROWS if numbers.ndim else SHARED, numbers.shape, call.device, None)
+    attached = call.options.source != AUTOGRAD or bool(marks & ATTACHED)
+    return Outputs([spec], tensors, [attached], operator.itemgetter(0), divisor)
+
+
+def _any_of(marks: bytes) -> int:
+    return functools.reduce(operator.or_, set(marks), 0)
+
+
+def _task(request: Request) -> list[Any]:
+    results, classes = request.results, request.call.named_tuples
+
+    def result(index: int) -> Any:
+        def leaf(leaf: Tree) -> Any:
+            array = _array(results, leaf[1], index).copy()
+            return to_tensor(array, leaf[2]) if leaf[0] == TENSOR else array
+
+        tree = results.trees[index]
+        return trees.fill(tree, leaf, classes) if type(tree) is list else tree
+
+    skipped = request.skipped
+    return [skipped.get(index) or result(index) for index in range(request.call.count)]
+
+
+def _layer(request: Request) -> Outputs:
+    """Samples whose outputs are as the last call's were have rows; the others have records."""
+    call, results = request.call, request.results
+    forms: list[Any] = [
+        (tree, [[key, array.dtype.str, list(array.shape)] for key, array in arrays])
+        for index, tree in results.trees.items()
+        for arrays in [[(leaf[1], _array(results, leaf[1], index)) for leaf in trees.leaves(tree)]]
+    ]
+    if len(forms) < call.count:
+        forms.append((results.spec.output, results.spec.rows))
+    is_uniform = forms.count(forms[0]) == len(forms)
+    tree, rows = forms[0] if is_uniform else (None, [])
+    request.precedent.output = request.snapshots[0].row_forms, tree, rows
+    if is_uniform and call.options.stack:
+        found = [forms[0][0]]
+        specs = [
+            TensorSpec(key, ROWS, (call.count, *shape), call.device, None)
+            for key, _, shape in forms[0][1]
+        ]
+        attached = {key for keys in results.attached.values() for key in keys}
+        flags = [key in attached or _any_of(results.marks(key)) & ATTACHED for key, *_ in specs]
+    else:
+        found = [results.trees.get(index, results.spec.output) for index in range(call.count)]
+        specs = [
+            TensorSpec(key, index, _array(results, key, index).shape, call.device, None)
+            for index, tree in enumerate(found)
+            for _, key, _ in trees.leaves(tree)
+        ]
+        marks = functools.cache(results.marks)
+        flags = [
+            key in results.attached[index]
+            if index in results.trees
+            else marks(key)[index] & ATTACHED
+            for key, index, *_ in specs
+        ]
+    tensors: list[Any] = results.tensors(specs)
+    if call.options.source != AUTOGRAD:
+        flags = [tensor.is_floating_point() or tensor.is_complex() for tensor in tensors]
+
+    def build(tensors: Sequence[torch.Tensor]) -> Any:
+        remaining = iter(tensors)
+
+        def leaf(leaf: Tree) -> torch.Tensor:
+            tensor = next(remaining)
+            tensor = tensor.to((tensor.is_floating_point() and call.half) or dtype_named(leaf[2]))
+            return _batched(call, tensor) if is_uniform and call.options.stack else tensor
+
+        samples = [trees.fill(tree, leaf, call.named_tuples) for tree in found]
+        if not call.options.stack:
+            return samples
+        return samples[0] if is_uniform else _stack(call, samples)
+
+    return Outputs(specs, tensors, list(map(bool, flags)), build)
+
+
+def _stack(call: Call, samples: list[Any]) -> Any:
+    """Stacks outputs that differ only in dtype or in the order of keys; else says how they do."""
+    first, form = samples[0], _form(samples[0])
+    for index, sample in enumerate(samples):
+        if _form(sample) != form:
+            raise SampleError(
+                f"the outputs cannot be stacked: sample 0 gave {form}, but sample {index} gave "
+                f"{_form(sample)}. Pass stack=False to get a list with one output a sample.",
+                index,
+            )
+    if isinstance(first, torch.Tensor):
+        return _batched(call, torch.stack(samples))
+    if isinstance(first, dict):
+        return {key: _stack(call, [sample[key] for sample in samples]) for key in first}
+    if isinstance(first, (list, tuple)):
+        stacked = [_stack(call, list(column)) for column in zip(*samples, strict=True)]
+        return getattr(first, "_make", type(first))(stacked)
+    return first
+
+
+def _form(value: Any) -> str:
+    if isinstance(value, torch.Tensor):
+        return f"shape {tuple(value.shape)}"
+    if isinstance(value, dict):
+        return f"a dict with the keys {sorted(value, key=repr)}"
+    return f"a sequence of {len(value)}" if isinstance(value, (list, tuple)) else repr(value)
+
+
+def _array(results: Results, key: str, index: int) -> Array:
+    array = results.array(key, index)
+    if type(array) is not np.ndarray:
+        raise ProtocolError(f"a worker's reply lacks an output of sample {index}")
+    return array
+
+
+def _batched(call: Call, tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.unflatten(0, call.shape) if len(call.shape) > 1 else tensor

@@ -1,0 +1,84 @@
+"""A request that has ended, as autograd sees it. Differentiating one stage makes the next."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, TypeAlias
+
+import torch
+
+from ...protocol.errors import FleetError
+from ...protocol.work import AUTOGRAD, cotangent_key
+from ..client.client import Client
+from ..client.request import Request
+from ..inputs import staging
+from ..inputs.snapshot import Snapshot
+from ..inputs.specs import CPU, ROWS, TensorSpec, spec_of, widened
+from .reruns import compare_reruns
+
+Tensors: TypeAlias = Sequence[torch.Tensor | None]
+
+
+class Stage(NamedTuple):
+    """The specs are in the order of the Function's tensors; None is for one with no gradient."""
+
+    client: Client
+    first: Request
+    inputs: list[TensorSpec | None]
+    outputs: Sequence[TensorSpec | None]
+    cotangents: tuple[Snapshot, ...] = ()  # those of the orders before
+    divisor: int = 1  # of a mean, which autograd has not seen being taken
+
+    def derive(
+        self, weighed: list[int], weights: Sequence[torch.Tensor], keep: bool, create: bool
+    ) -> tuple["Stage", Tensors]:
+        """The inputs' gradients, for those cotangents of the outputs at `weighed`.
+
+        With `keep`, this can be repeated. Only with `create` can the new stage be derived in turn.
+        """
+        client, first, order = self.client, self.first, len(self.cotangents) + 1
+        call, is_stored = first.call, first.eager and order == 1
+        if is_stored and not create:
+            return self, self._weigh_stored(weights[0])
+        if order > 1 and call.options.source != AUTOGRAD:
+            raise FleetError(
+                f"the gradient of {call.name} was written by hand or estimated, so it cannot "
+                'be differentiated again. A second derivative needs grad="autograd".'
+            )
+        outputs = filter(None, map(self.outputs.__getitem__, weighed))
+        keyed = [
+            spec_of(cotangent_key(order, spec.key), spec.owner, weight)
+            for spec, weight in zip(outputs, weights, strict=True)
+        ]
+        latest = Snapshot(client.store, call.count, keyed, list(map(widened, weights)))
+        cotangents = *self.cotangents, latest
+        following = Stage(client, first, [*self.inputs, *keyed], self.inputs, cotangents)
+        if is_stored:
+            return following, self._weigh_stored(weights[0])
+        client.check_open()
+        snapshots, wanted = [*first.snapshots, *cotangents], list(filter(None, self.inputs))
+        request = Request(call, first.history, first.seed, snapshots, wanted, first, keep)
+        client.run(request)
+        if request.results.redone:
+            compare_reruns(first, request.results)
+        return following, request.results.tensors(self.inputs)
+
+    def _weigh_stored(self, weights: torch.Tensor) -> Tensors:
+        """A loss's gradients came with its values, for a cotangent of 1."""
+        results, skipped = self.first.results, self.first.skipped
+        if weights.is_cpu and not staging.cuda.serves(CPU):
+            return results.tensors(self.inputs, weights.numpy(force=True))
+        # Reading the weights here would make the host wait for the GPU.
+        weights = weights.detach()
+        if skipped and weights.ndim:
+            # A skipped sample's NaN may have come back as its weight.
+            weights = weights.index_fill(0, torch.tensor([*skipped], device=weights.device), 0)
+
+        def weigh(spec: TensorSpec | None, gradient: torch.Tensor | None) -> torch.Tensor | None:
+            if spec is None or gradient is None:
+                return None
+            factor = weights.to(gradient.device, gradient.dtype)
+            if weights.ndim:
+                shape = -1, *[1] * (gradient.ndim - 1)
+                factor = factor.reshape(shape) if spec.owner == ROWS else factor[spec.owner]
+            return gradient * factor
+
+        return list(map(weigh, self.inputs, results.tensors(self.inputs)))

@@ -1,0 +1,1 @@
+"""The plain loop, and the comparisons with it."""

@@ -1,0 +1,1 @@
+"""Takes requests to nodes, and brings their results back."""

@@ -1,0 +1,146 @@
+"""A fleet as its calls use it: it starts requests, waits for them, and says how they ended."""
+
+import copy
+import os
+import time
+import weakref
+from collections.abc import Callable, Hashable
+from concurrent.futures import CancelledError, ThreadPoolExecutor
+from typing import Protocol
+
+from ...protocol.errors import FleetError
+from ..inputs import user_warnings
+from ..inputs.buffer_pool import BufferPool
+from ..inputs.parts import Store
+from . import progress
+from .history import History, keep_latest
+from .request import Request
+from .statistics import Statistics
+
+_REMEMBERED_FUNCTIONS = 16
+
+
+class Driver(Protocol):
+    """Whatever calls the dispatcher: a thread, or for `workers=0` the caller itself."""
+
+    store: Store
+    statistics: Statistics
+    pool: BufferPool
+    in_place: bool
+
+    @property
+    def workers(self) -> int: ...
+
+    def take(self, request: Request) -> None:
+        """Starts a request, or abandons one that has been settled."""
+
+    def close(self) -> None: ...
+
+
+class Client:
+    """It closes when neither a fleet nor a graph refers to it any more, and at exit."""
+
+    def __init__(self, driver: Driver, retries: int) -> None:
+        self.store, self.statistics, self.pool = driver.store, driver.statistics, driver.pool
+        self._driver, self._retries, self._pid = driver, retries, os.getpid()
+        self._histories: dict[Hashable, History] = {}
+        self._stager = ThreadPoolExecutor(1, "lossfleet-staging")
+        self.at_close: list[Callable[[], object]] = [driver.close, self._histories.clear]
+        self.close = weakref.finalize(self, _close, self._pid, self.at_close)
+
+    @property
+    def workers(self) -> int:
+        return self._driver.workers if self.close.alive else 0
+
+    def history_for(self, code: Hashable, warned: bool = False) -> History:
+        """It goes on from the latest of the same code; with `warned`, in its warnings too."""
+        latest = self._histories.get(code)
+        history = latest.copy(warned) if latest else History()
+        keep_latest(self._histories, code, history, _REMEMBERED_FUNCTIONS)
+        return history
+
+    def check_process(self) -> None:
+        if os.getpid() != self._pid and not self._driver.in_place:
+            raise FleetError(
+                f"this fleet belongs to process {self._pid}, and cannot be used in a forked child "
+                "such as a DataLoader worker. Call it in the trainer, or make a Fleet in the child."
+            )
+
+    def check_open(self) -> None:
+        self.check_process()
+        if not self.close.alive:
+            raise FleetError("the fleet is closed. Make a new one with lossfleet.Fleet().")
+
+    def start(self, request: Request, wait_for_device: bool) -> None:
+        if request.snapshots[-1].in_transit and not (wait_for_device or self._driver.in_place):
+            self._stager.submit(self._start_late, request)
+        else:
+            self._start(request)
+
+    def cancel(self, request: Request) -> None:
+        if not request.done and request.settle(CancelledError()):
+            self._driver.take(request)
+
+    def run(self, request: Request) -> None:
+        """Starts it, and waits for it to succeed."""
+        try:
+            self._start(request)
+            self.wait(request, None)
+        except BaseException:
+            self.cancel(request)
+            raise
+        self.conclude(request)
+
+    def wait(self, request: Request, timeout: float | None) -> None:
+        if request.done:
+            return
+        began = time.perf_counter()
+        try:
+            self.check_process()
+            ended = progress.wait(request, timeout)
+        except KeyboardInterrupt:
+            self.cancel(request)
+            raise
+        finally:
+            now = time.perf_counter()
+            self.statistics.count(wait_seconds=now - began)
+            self.statistics.note_trainer(f"wait for {request.call.name}", began, now)
+        if not ended:
+            raise TimeoutError(f"the call has not ended after {timeout} seconds; it goes on.")
+
+    def conclude(self, request: Request) -> None:
+        """Tells the user what a request that has ended warned of, skipped or failed with."""
+        if (results := getattr(request, "results", None)) and results.warnings:
+            user_warnings.relay(results.warnings)
+        if request.error:
+            # The request holds its error, and a raised one would hold the request.
+            raise copy.copy(request.error) from request.error.__cause__
+        if request.pieces > 1:
+            request.results.join_pieces(list(request.skipped))
+        if request.skipped:
+            self._report_skipped(request)
+
+    def _start(self, request: Request) -> None:
+        request.prepare(self.store, self.pool, self._retries, self._driver.workers)
+        self._driver.take(request)
+
+    def _start_late(self, request: Request) -> None:
+        try:
+            self._start(request)
+        except Exception as error:
+            request.settle(error)
+
+    def _report_skipped(self, request: Request) -> None:
+        indices, count = sorted(request.skipped), request.call.count
+        first = request.skipped[indices[0]]
+        if len(indices) + len(request.omitted) == count:
+            text = f"every sample failed, so none is left. The first: {first}"
+            raise type(first)(text, first.index)
+        listed = ", ".join(map(str, indices[:20])) + (", ..." if len(indices) > 20 else "")
+        user_warnings.warn(f"skipped {len(indices)} of {count} samples ({listed}): {first}")
+
+
+def _close(pid: int, steps: list[Callable[[], object]]) -> None:
+    if os.getpid() == pid:
+        for step in steps:
+            step()

@@ -1,0 +1,229 @@
+"""Tells the scheduler what the transport saw, and carries out its instructions.
+
+One thread at a time calls it. Whatever goes wrong with one request ends that request alone.
+"""
+
+import logging
+import time
+from collections import deque
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from ...protocol.codec import Array
+from ...protocol.errors import FleetError, ProtocolError
+from ...protocol.messages import Begun, Cancel, Drop, Reply, Roster
+from ..inputs.parts import Store
+from .request import Lease, Request
+from .sample_errors import error_for
+from .scheduler import Abort, Chunk, Finish, Scheduler, Send
+from .statistics import LOCAL, Slice, Statistics
+from .transport import Event, Heard, Left, Transport
+
+log = logging.getLogger("lossfleet")
+
+
+@dataclass
+class _Node:
+    address: str | None
+    counts: dict[str, float]
+    roster: Roster
+    # By id, until the node says that no worker touches them any more.
+    parts: dict[int, Array | None] = field(default_factory=dict)
+    leases: dict[int, Lease] = field(default_factory=dict)
+    drops: list[int] = field(default_factory=list)  # that it has not been told of
+    drops_are_old: bool = False
+
+
+class Dispatcher:
+    """`dropped` is where the store puts the ids of parts that have died."""
+
+    def __init__(
+        self, transport: Transport, store: Store, dropped: deque[int], statistics: Statistics
+    ) -> None:
+        self._transport, self._store, self._dropped = transport, store, dropped
+        self._statistics, self._scheduler = statistics, Scheduler(store.ids)
+        self._requests: set[Request] = set()
+        self._nodes: dict[int, _Node] = {}
+        self._addresses: dict[int, str | None] = {}  # of nodes that have left too
+        # A lost node's workers may live on, and write here.
+        self._abandoned: list[Array | None] = []
+
+    @property
+    def workers(self) -> int:
+        return self._transport.expected or self._scheduler.workers
+
+    def take(self, request: Request) -> None:
+        """Starts a request, or abandons one that has been settled."""
+        if not request.done:
+            self._requests.add(request)
+            request.most = max(1, self._transport.chunk_bytes // max(1, request.unit_bytes))
+            self._scheduler.submitted(request, request.follows, time.perf_counter())
+        elif request in self._requests:
+            self._requests.remove(request)
+            self._scheduler.cancelled(request, time.perf_counter())
+        self._obey()
+
+    def handle(self, events: Iterable[Event]) -> None:
+        for event in events:
+            if type(event) is Heard:
+                self._on_message(*event)
+            elif type(event) is Left:
+                self._on_left(*event)
+            else:
+                for request in list(self._requests):
+                    request.settle(event[0])  # type: ignore[arg-type]
+                    self.take(request)
+            self._obey()
+
+    def tick(self, now: float, patient: bool = True) -> None:
+        waiting = bool(self._requests) and not self._scheduler.workers
+        self.handle(self._transport.tick(now, waiting))
+        # Those whose cancelling a second Ctrl-C cut short.
+        for request in [request for request in self._requests if request.done]:
+            self.take(request)
+        self._scheduler.time_passed(time.perf_counter())
+        self._obey()
+        self._collect_drops()
+        for number, node in self._nodes.items():
+            # While calls run, their chunks carry this news for free.
+            if node.drops and (node.drops_are_old or not patient):
+                self._transport.send(number, Drop(node.drops))
+                node.drops = []
+            node.drops_are_old = bool(node.drops)
+
+    def close(self, error: FleetError | None) -> None:
+        for request in self._requests:
+            request.settle(error)
+        self._requests.clear()
+        self._transport.close()
+        self._nodes.clear()
+        self._scheduler = Scheduler(self._store.ids)
+
+    def _on_message(self, number: int, message: Any, address: str | None) -> None:
+        kind, now = type(message), time.perf_counter()
+        if kind is Roster:
+            self._on_roster(number, message, address, now)
+            return
+        node = self._nodes[number]
+        # A cancelled chunk may still be answered.
+        if kind is not Drop and (chunk := self._scheduler.nodes[number].flights.get(message.id)):
+            if kind is Begun:
+                self._scheduler.chunk_begun(chunk, now)
+            else:
+                self._on_reply(node, chunk, message, now)
+        for released in message.ids if kind is Drop else getattr(message, "released", ()):
+            node.parts.pop(released, None)
+            if released not in self._scheduler.nodes[number].flights:
+                node.leases.pop(released, None)
+
+    def _on_roster(self, number: int, roster: Roster, address: str | None, now: float) -> None:
+        if number not in self._nodes:
+            self._addresses[number] = address
+            self._nodes[number] = _Node(address, self._statistics.node(address), roster)
+        node = self._nodes[number]
+        # A local node's earlier restarts are this fleet's too.
+        restarts = roster.restarts - (
+            node.roster.restarts if address or node.roster is not roster else 0
+        )
+        if restarts > 0:
+            node.counts["restarts"] += restarts
+            log.info("a worker on node %s is restarted", address or LOCAL)
+        node.roster, node.counts["workers"] = roster, roster.workers
+        self._scheduler.node_changed(number, roster.workers, now)
+
+    def _on_left(self, number: int, cause: str) -> None:
+        if node := self._nodes.pop(number, None):
+            node.counts["workers"] = 0
+            self._abandoned += [
+                block for each in node.leases.values() for block in each[1:3] if block is not None
+            ]
+            self._scheduler.node_left(number, cause, time.perf_counter())
+
+    def _on_reply(self, node: _Node, chunk: Chunk, reply: Reply, now: float) -> None:
+        request: Any = chunk.request
+        try:
+            failure, size = request.accept(chunk, reply, node.leases[chunk.id])
+        except Exception as error:
+            text = f"a reply from node {node.address or LOCAL} cannot be used: {error}"
+            request.settle(ProtocolError(text))
+            self.take(request)
+            return
+        self._scheduler.chunk_done(chunk, (reply.ran, reply.seconds, reply.squares), failure, now)
+        counts = node.counts
+        counts["chunks"] += 1
+        counts["samples"] += reply.ran
+        counts["bytes_received"] += size
+        counts["compute_seconds"] += reply.seconds
+        counts["transfer_seconds"] += max(0.0, now - chunk.sent_at - reply.held)
+        for start, stop, cause in reply.retries:
+            self._note_retry(chunk, start, stop, cause)
+        for worker, start, stop, began, ended in reply.groups:
+            # A node's clock is not ours: its times are drawn back from when its reply arrived.
+            details = {
+                "start": start,
+                "stop": stop,
+                "order": request.order,
+                "samples": stop - start,
+            }
+            tracks = f"node {node.address or LOCAL}", f"worker {worker}"
+            self._statistics.note(
+                Slice(*tracks, request.call.name, now + began, now + ended, details)
+            )
+
+    def _obey(self) -> None:
+        instructions = self._scheduler.instructions
+        while instructions:
+            instruction = instructions.popleft()
+            subject: Any = instruction[0]
+            if type(instruction) is Send:
+                self._send(subject, subject.request)
+            elif type(instruction) is Finish:
+                self._finish(subject)
+            elif type(instruction) is not Abort:
+                self._note_retry(subject, subject.start, subject.stop, instruction[-1])  # type: ignore[arg-type]
+            elif subject.id in self._nodes[subject.node].leases:
+                self._transport.send(subject.node, Cancel(subject.id))
+
+    def _send(self, chunk: Chunk, request: Request) -> None:
+        if request.over:
+            return
+        node = self._nodes[chunk.node]
+        self._collect_drops()
+        parts = {key: part.array for key, part in request.parts.items() if key not in node.parts}
+        try:
+            message, lease = request.message(
+                chunk, parts, node.drops, bool(self._statistics.timelines)
+            )
+        except Exception as error:
+            request.settle(
+                FleetError(f"a chunk of {request.call.name} could not be sent: {error!r}")
+            )
+            self.take(request)
+            return
+        node.counts["bytes_sent"] += sum(map(len, [*lease.inputs, *parts.values()]))
+        node.parts.update(parts if self._store.arena else dict.fromkeys(parts))
+        node.leases[chunk.id], node.drops, node.drops_are_old = lease, [], False
+        self._transport.send(chunk.node, message)
+
+    def _finish(self, request: Request) -> None:
+        self._requests.remove(request)
+        for failure in sorted(request.failures, reverse=True):
+            error = error_for(failure, request, self._addresses[failure.node])
+            request.skipped[error.index] = error
+        fatal = request.failure
+        request.settle(fatal and error_for(fatal, request, self._addresses[fatal.node]))
+
+    def _collect_drops(self) -> None:
+        while self._dropped:
+            part = self._dropped.popleft()
+            for node in self._nodes.values():
+                if part in node.parts:
+                    node.drops.append(part)
+
+    def _note_retry(self, chunk: Chunk, start: int, stop: int, cause: str) -> None:
+        request: Any = chunk.request
+        address = self._addresses[chunk.node]
+        self._statistics.node(address)["retries"] += 1
+        where = start // request.pieces, (stop - 1) // request.pieces, address or LOCAL
+        log.warning("retrying samples %d to %d, lost on node %s: %s", *where, cause)

@@ -1,0 +1,219 @@
+"""Gathers the replies of one request, and reads tensors out of them. No reply is trusted."""
+
+import bisect
+import functools
+import os
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from ...protocol import records, work
+from ...protocol.codec import Array
+from ...protocol.copying import copy, of_rows
+from ...protocol.errors import FleetError, ProtocolError
+from ...protocol.sums import Sum, SumTree
+from ...protocol.trees import Tree
+from ...protocol.work import DONE, RequestSpec
+from ..inputs import staging
+from ..inputs.buffer_pool import BufferPool
+from ..inputs.specs import ROWS, SHARED, TensorSpec
+from ..inputs.staging import Delivery
+
+
+class _Block(NamedTuple):
+    start: int
+    stop: int
+    marks: bytes
+    rows: dict[str, Array]
+
+
+class Results:
+    """`tree` orders the sums. `is_shared`: the replies lie in memory that is used again."""
+
+    def __init__(
+        self, spec: RequestSpec, tree: SumTree | None, pool: BufferPool, is_shared: bool
+    ) -> None:
+        self.spec, self._tree, self._pool = spec, tree, pool
+        self._owner = os.getpid() if is_shared else None
+        self._columns = {key: column for column, (key, _, _) in enumerate(spec.rows, 1)}
+        self._summed = {key: number for number, (key, _, _) in enumerate(spec.summed)}
+        self._blocks: list[_Block] = []
+        self._total: Sum | None = None
+        # From records, by unit.
+        self.trees: dict[int, Tree] = {}
+        self.attached: dict[int, list[str]] = {}
+        self.arrays: dict[int, dict[str, Array]] = {}
+        self.redone: dict[int, dict[str, Array]] = {}
+        self._sparse: dict[str, dict[int, list[Array]]] = {}
+        self.reached: set[str] = set()
+        self.buffers: list[list[Any]] = []
+        self.warnings: list[list[Any]] = []  # of failed chunks too, which they may explain
+
+    def add_records(self, block: Array, start: int, stop: int) -> list[list[Any]]:
+        """Returns the failures among them, as in a `Reply`."""
+        failures = []
+        for unit, fields in records.read_all(block):
+            if not start <= unit < stop:
+                raise ProtocolError("it names a sample that was not in its chunk")
+            for name, value in fields.items():
+                if name == work.OUTPUT:
+                    self.trees[unit], self.arrays[unit], self.attached[unit] = value
+                elif name == work.GRADIENTS:
+                    self.arrays[unit] = value
+                elif name == work.SPARSE_GRADIENTS:
+                    for key, pieces in value.items():
+                        self._sparse.setdefault(key, {})[unit] = pieces
+                elif name == work.REACHED:
+                    self.reached.update(value)
+                elif name == work.REDONE:
+                    self.redone[unit // self.spec.pieces] = value
+                elif name == work.BUFFERS:
+                    self.buffers = value
+                elif name == work.WARNINGS:
+                    self.warnings += value
+                else:
+                    failures.append([unit, *value])
+        return failures
+
+    def add_rows(self, block: Array, start: int, stop: int, layout: work.Rows) -> int:
+        """Returns how many units have not been run to their end."""
+        marks = block[: (stop - start) * layout.marks].tobytes()
+        bisect.insort(self._blocks, _Block(start, stop, marks, layout.views(block)))
+        return stop - start - marks[:: layout.marks].count(DONE)
+
+    def add_sum(self, total: Sum, start: int, stop: int) -> None:
+        if self._tree:
+            self._tree.add(start, stop, total)
+            self._total = next(iter(self._tree.waiting.values()))
+        elif self._total:
+            self._total.add([total])
+        else:
+            self._total = total
+
+    def join_pieces(self, failed: Sequence[int]) -> None:
+        """Turns units into samples, whose gradients are the sums of their pieces'."""
+        pieces, count = self.spec.pieces, self._blocks[-1].stop // self.spec.pieces
+        marks = np.frombuffer(self._marks, np.uint8).reshape(count, pieces, -1)
+        marks = np.bitwise_or.reduce(marks, 1)
+        marks[list(failed)] = 0
+        rows = {}
+        for key, dtype, shape in self.spec.rows:
+            each = np.empty((count, pieces, *shape), dtype)
+            self._fill_rows(key, None, each.reshape(count * pieces, *shape))
+            rows[key] = each.sum(1)
+        arrays, self.arrays = self.arrays, {}
+        for unit in sorted(arrays):
+            if unit // pieces not in failed:
+                joined = self.arrays.setdefault(unit // pieces, {})
+                for key, array in arrays[unit].items():
+                    joined[key] = np.asarray(joined.get(key, 0) + array)
+        self._blocks, self._marks = [_Block(0, count, b"", rows)], marks.tobytes()
+
+    def marks(self, key: str) -> bytes:
+        """That row's mark for each unit; none if the key has no row."""
+        column = self._columns.get(key)
+        return self._marks[column :: len(self._columns) + 1] if column else b""
+
+    def rows(self, key: str) -> list[Array]:
+        """Each chunk's, in order. Only those with a mark are defined."""
+        return [block.rows[key] for block in self._blocks]
+
+    def array(self, key: str, index: int) -> Array | None:
+        """One sample's, wherever the worker put it."""
+        if index in self.arrays and key in self.arrays[index]:
+            return self.arrays[index][key]
+        column = self._columns.get(key)
+        if not column or not self._marks[index * (len(self._columns) + 1) + column]:
+            return None
+        block = self._blocks[bisect.bisect(self._blocks, (index, 1 << 62)) - 1]
+        return block.rows[key][index - block.start, ...]
+
+    def has(self, spec: TensorSpec) -> bool:
+        key = spec.key
+        if spec.owner == SHARED:
+            return key in self._sparse or self._dense_sum(key) is not None
+        if spec.owner == ROWS:
+            return any(self.marks(key)) or key in self.arrays.get(0, ())
+        return self.array(key, spec.owner) is not None
+
+    def tensors(
+        self, specs: Sequence[TensorSpec | None], weights: Array | None = None
+    ) -> list[torch.Tensor | None]:
+        """Each a copy, times one weight for all samples or one for each. None where none came."""
+        if self._owner and self._owner != os.getpid():
+            raise FleetError(
+                f"this gradient lies in the shared memory of process {self._owner}, so a forked "
+                "child cannot read it. Call backward() before the fork."
+            )
+        found = staging.deliver(
+            [spec and self._delivery(spec, weights) for spec in specs], self._pool
+        )
+        for at, spec in enumerate(specs if self._sparse else ()):
+            if spec and spec.key in self._sparse:
+                sparse = self._sparse_sum(spec) * (1 if weights is None else float(weights))
+                found[at] = sparse if found[at] is None else found[at] + sparse
+        return found
+
+    @functools.cached_property
+    def _marks(self) -> bytes:
+        return b"".join([block.marks for block in self._blocks])
+
+    def _delivery(self, spec: TensorSpec, weights: Array | None) -> Delivery | None:
+        key, owner, shape, device, _ = spec
+        if owner == ROWS:
+            if not self.has(spec):
+                return None
+            like = self.arrays[0][key] if key in self.arrays.get(0, ()) else self.rows(key)[0]
+            if weights is not None:
+                dimensions = (-1, *[1] * (len(shape) - 1)) if weights.ndim else ()
+                weights = weights.astype(like.dtype, copy=False).reshape(dimensions)
+            return Delivery(
+                shape, like.dtype, device, functools.partial(self._fill_rows, key, weights)
+            )
+        array = self._dense_sum(key) if owner == SHARED else self.array(key, owner)
+        if array is None:
+            return None
+        _check(array, shape, key)
+        if weights is not None:
+            weights = (weights[owner, ...] if weights.ndim else weights).astype(array.dtype)
+        return Delivery(shape, array.dtype, device, lambda into: copy(into, array, weights))
+
+    def _fill_rows(self, key: str, weights: Array | None, into: Array) -> None:
+        marks = self.marks(key)
+        if not any(marks):
+            marks = bytes(len(into))
+        else:
+            for start, stop, _, rows in self._blocks:
+                copy(into[start:stop], rows[key], of_rows(weights, slice(start, stop)))
+        unit = -1
+        while (unit := marks.find(0, unit + 1)) >= 0:
+            array = self.arrays.get(unit, {}).get(key)
+            into[unit] = 0 if array is None else _check(array, into.shape[1:], key)
+
+    def _dense_sum(self, key: str) -> Array | None:
+        total, number = self._total, self._summed.get(key)
+        if total is None or number is None or not total.present[number]:
+            return None
+        _, dtype, shape = self.spec.summed[number]
+        return np.ndarray(shape, dtype, total.data, total.edges[number])
+
+    def _sparse_sum(self, spec: TensorSpec) -> torch.Tensor:
+        by_unit = self._sparse[spec.key]
+        indices, values = zip(*(by_unit[unit] for unit in sorted(by_unit)), strict=True)
+        total = torch.sparse_coo_tensor(
+            torch.from_numpy(np.concatenate(indices, 1)),
+            torch.from_numpy(np.concatenate(values)),
+            spec.shape,
+            device="cpu",
+            check_invariants=True,
+        )
+        return total.coalesce().to(spec.device)
+
+
+def _check(array: Any, shape: tuple[int, ...], key: str) -> Array:
+    """Autograd, like NumPy, would broadcast a wrong shape without a word."""
+    if type(array) is not np.ndarray or array.shape != shape or array.dtype.kind not in "biufc":
+        raise ProtocolError(f"a worker's reply for tensor {key} does not have the shape {shape}")
+    return array

@@ -1,0 +1,47 @@
+"""Words a sample's failure as the error that the user gets."""
+
+from ...protocol import work
+from ...protocol.errors import SampleError, SampleTimeoutError, WorkerCrashError
+from ...protocol.messages import CRASH, GONE, LOAD_CRASH, TIMEOUT, UNLOADABLE
+from ...protocol.work import LAYER, WORKER_HAS
+from .request import Request
+from .scheduler import Failure
+
+
+def error_for(failure: Failure, request: Request, node: str | None) -> SampleError:
+    """`node` is a remote one's address."""
+    index, name, options = failure.unit // request.pieces, request.call.name, request.call.options
+    where = f" on node {node}" if node else ""
+    when = " in backward" if request.order else ""
+    sample, text = f"sample {index}", failure.text
+    times = f"{request.retries + 1} times" if request.retries else "once"
+    skip = "" if options.skip or options.kind == LAYER else ', or pass on_error="skip"'
+    if node and WORKER_HAS in text:
+        text += f" The trainer has {work.versions()}."
+    if failure.how == UNLOADABLE:
+        return SampleError(
+            f"{sample} could not start{where}: {name} cannot be loaded: {text}", index
+        )
+    if failure.how == TIMEOUT:
+        return SampleTimeoutError(
+            f"{sample} ran for longer than timeout={options.timeout} seconds{when}{where}. "
+            f"Raise the timeout{skip}.",
+            index,
+        )
+    if failure.how == GONE:
+        return WorkerCrashError(
+            f"the chunk that starts at {sample} was lost again and again{where}: {text}.", index
+        )
+    if failure.how == LOAD_CRASH:
+        return WorkerCrashError(
+            f"a worker died {times}{where} while it loaded {name}, or the inputs or "
+            f"results of the group that starts at {sample}: {text}.",
+            index,
+        )
+    if failure.how == CRASH:
+        return WorkerCrashError(
+            f"{sample} killed its worker {times}{when}{where}: {text}. Run it with "
+            f"Fleet(workers=0) under a debugger{skip}.",
+            index,
+        )
+    return SampleError(f"{sample} failed{when}{where}: {text}", index)

@@ -1,0 +1,230 @@
+"""Takes a call apart, before anything is sent, into its structure and its tensors."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch.autograd import forward_ad
+
+from ...protocol import settings, trees
+from ...protocol.tensors import dtype_name
+from ...protocol.trees import Tree
+from ...protocol.work import AUTOGRAD, FINITE, HANDLE, PART, TASK, CallSpec
+from .capture import Capture
+from .parts import Part, Store
+from .snapshot import Snapshot
+from .specs import CPU, HALVES, ROWS, SHARED, TensorSpec, as_sent, requires_grad, spec_of
+from .split import Batch
+from .user_warnings import Once
+
+MAX_EVALUATIONS = 1_000_000
+
+NO_FORWARD_MODE = (
+    "a fleet has no forward-mode derivatives. Use reverse mode: grad, vjp or jacrev, and "
+    "jacrev(jacrev(f)) for a Hessian."
+)
+
+
+@dataclass(frozen=True)
+class Options:
+    """The choices that a loss, a layer or a task is built with."""
+
+    kind: str
+    numpy: bool
+    timeout: float | None
+    skip: bool
+    source: str = AUTOGRAD
+    argnums: int | tuple[int, ...] = 0
+    eps: float | None = None
+    draws: int = 0
+    reduction: str = "none"
+    batch_dims: int = 1
+    stack: bool = False
+    # What the builder was given. Saved models hold these.
+    arguments: dict[str, Any] = field(default_factory=dict, compare=False)
+
+
+class Originals(NamedTuple):
+    """The user's own objects. A graph outlives them, so a `Call` holds none."""
+
+    values: list[Any]  # one for each of the call's specs
+    modules: list[torch.nn.Module]
+
+
+def draw_seed() -> int:
+    """From torch's global generator, so that `manual_seed` and checkpointing govern it."""
+    with torch._C._DisableFuncTorch():
+        return int(torch.randint(1 << 62, (), device=CPU).item())
+
+
+def take_apart(
+    store: Store,
+    options: Options,
+    functions: tuple[Any, Any],
+    arguments: Sequence[Any],
+    keywords: dict[str, Any],
+    once: Once,
+) -> tuple["Call", Originals]:
+    """`functions` is fn and the vjp, if there is one."""
+    fn, vjp = functions
+    shared = keywords
+    if type(fn) is functools.partial and not fn.args and vjp is None:
+        # As keywords they follow `numpy=True`, and a new value does not reload the code.
+        shared, fn = fn.keywords | keywords, fn.func
+    capture, originals = Capture(store, plain=isinstance(fn, str)), list[Any]()
+    call = Call(options, (fn, vjp), arguments, shared, capture, originals)
+    for name, value in keywords.items():
+        shape = value.shape if isinstance(value, (torch.Tensor, np.ndarray)) else ()
+        if call.count > 1 and shape[: len(call.shape)] == call.shape:
+            once.warn(
+                f"keyword {name}",
+                f"keyword {name!r} is as long as the batch, but keywords are not split: "
+                "every sample gets all of it. Pass it by position to split it, or bind it "
+                "with functools.partial to share it without this warning.",
+            )
+    if capture.generator:
+        once.warn(
+            "generator",
+            f"fn or a keyword holds a random generator ({capture.generator}). Each worker gets "
+            "a copy, so its numbers repeat. Draw from the global generators of torch, NumPy or "
+            "random, which are seeded for each sample.",
+        )
+    return call, Originals(originals, capture.modules)
+
+
+class Call:
+    """All of a call but its tensors, which it appends to `values`. It never changes."""
+
+    def __init__(
+        self,
+        options: Options,
+        functions: tuple[Any, Any],
+        arguments: Sequence[Any],
+        keywords: dict[str, Any],
+        capture: Capture,
+        values: list[Any],
+    ) -> None:
+        fn, vjp = functions
+        self.options, self._store = options, capture.store
+        self.name = fn if isinstance(fn, str) else getattr(fn, "__name__", type(fn).__name__)
+        self.trees: list[Part] = []
+        described = capture.function(fn, "fn"), capture.function(vjp, "grad")
+        shared = {
+            name: self._as_part(capture.tree(value, f"keyword {name!r}"))
+            for name, value in keywords.items()
+        }
+        batch = Batch(arguments, options.batch_dims, capture)
+        self.program = capture.program()
+        self.handles = [part for handle in capture.handles.values() for part in handle.parts]
+        self.count, self.shape, self.named_tuples = batch.count, batch.shape, capture.named_tuples
+        self._lifetimes = capture.lifetimes() if capture.tensors else {}
+        self.specs: list[TensorSpec] = []
+        for owner, found in [
+            (ROWS, batch.rows),
+            *enumerate(batch.singles),
+            (SHARED, capture.tensors),
+        ]:
+            self.specs += [spec_of(key, owner, value) for key, value in found.items()]
+            values += found.values()
+        self._read_types(batch, values)
+        wanted = torch.is_grad_enabled() and options.kind != TASK
+        # Positions among the specs.
+        self.trainable = [at for at, value in enumerate(values) if wanted and requires_grad(value)]
+        self._items: list[list[Any]] = [[*item, []] for item in batch.items]
+        common, computed = list[str](), list[str]()
+        for at in self.trainable:
+            key, owner, *_ = self.specs[at]
+            (common if owner < 0 else self._items[owner][2]).append(key)
+            if owner == SHARED and not values[at].is_leaf:
+                computed.append(key)
+        if options.source != AUTOGRAD and self.count:
+            self._check_argnums(batch, values)
+        self.spec = CallSpec(
+            options.kind,
+            *described,
+            arguments=batch.arguments,
+            keywords=shared,
+            program=self.program.id if self.program else None,
+            handles=list(capture.handles),
+            trainable=common,
+            computed=computed,
+            numpy=options.numpy,
+            timeout=options.timeout,
+            skip=options.skip,
+            source=options.source,
+            argnums=options.argnums,
+            eps=options.eps,
+            draws=options.draws,
+            dtype=dtype_name(self.number_dtype),
+            settings=settings.current(local=self._store.arena is not None),
+        )
+
+    def snapshot(self, values: Sequence[Any]) -> Snapshot:
+        sent = list(map(as_sent, self.specs, values))
+        return Snapshot(self._store, self.count, self.specs, sent, self._items, self._lifetimes)
+
+    def _as_part(self, tree: Tree) -> Tree:
+        """A container may be large, so it travels only when it changes."""
+        small = len(tree) < 256 if type(tree) in (str, bytes) else type(tree) is not list
+        if small or (type(tree) is list and tree[0] in (trees.TENSOR, trees.OBJECT, HANDLE)):
+            return tree
+        self.trees.append(self._store.record(tree))
+        return [PART, self.trees[-1].id]
+
+    def _read_types(self, batch: Batch, values: list[Any]) -> None:
+        """The results take after the first input of a kind: positional ones, as they were given."""
+        in_order = values
+        if batch.singles and batch.rows:
+            own = batch.rows | batch.singles[0]
+            in_order = [own[key] for _, key in batch.keys(0)] + values
+        tensors = (value for value in in_order if isinstance(value, torch.Tensor))
+        self.device = next((tensor.device for tensor in tensors), CPU)
+        first = next(filter(None, map(_floating, in_order)), None) or torch.get_default_dtype()
+        self.half = first if first in HALVES else None
+        self.number_dtype = torch.float64 if first is torch.float64 else torch.float32
+        if forward_ad._current_level >= 0 and any(
+            isinstance(value, torch.Tensor) and forward_ad.unpack_dual(value).tangent is not None
+            for value in values
+        ):
+            raise NotImplementedError(NO_FORWARD_MODE)
+
+    def _check_argnums(self, batch: Batch, values: list[Any]) -> None:
+        argnums = self.options.argnums
+        chosen = argnums if isinstance(argnums, tuple) else (argnums,)
+        if max(chosen) >= len(batch.arguments):
+            raise ValueError(
+                f"argnums={argnums}, but the call has {len(batch.arguments)} to choose from."
+            )
+        self.coordinates, index, holders = 0, None, {}
+        for at in self.trainable:
+            key, owner, shape, *_ = self.specs[at]
+            self.coordinates += values[at].numel() * (1 + values[at].is_complex())
+            if index != max(0, owner):
+                holders = batch.holders(index := max(0, owner))
+            outside = [number for number in holders[key] if number not in chosen]
+            if outside or not holders[key]:
+                what = f"a tensor of shape {shape} in " + (
+                    "a keyword, in fn or in its globals" if owner == SHARED else "an object"
+                )
+                raise ValueError(
+                    f"{f'argument {outside[0]}' if outside else what} requires grad, but with this "
+                    f"grad= only the tensors of argnums={argnums} get one. Detach it, pass it "
+                    'as a positional argument named in argnums, or use grad="autograd".'
+                )
+        if self.options.source == FINITE and 2 * self.coordinates > MAX_EVALUATIONS:
+            raise ValueError(
+                f"FiniteDifferences would need {2 * self.coordinates:,} evaluations of fn; the "
+                f"limit is {MAX_EVALUATIONS:,} a call. Use SPSA, whose cost does not grow with "
+                "the input."
+            )
+
+
+def _floating(value: Any) -> torch.dtype | None:
+    if isinstance(value, torch.Tensor):
+        return value.dtype.to_real() if value.is_floating_point() or value.is_complex() else None
+    if value.dtype.kind == "f":
+        return torch.float64 if value.dtype.itemsize >= 8 else torch.float32
+    return None

@@ -1,0 +1,37 @@
+"""Makes the parts behind `fleet.share` and `fleet.per_worker`."""
+
+from typing import Any
+
+from ...protocol.work import Constant
+from .capture import Capture
+from .handles import Handle
+from .parts import Store
+from .snapshot import Snapshot
+from .specs import SHARED, as_sent, requires_grad, spec_of
+
+
+def make_handle(store: Store, value: Any, factory: bool) -> Handle:
+    capture = Capture(store, plain=True, files=store.arena is not None)
+    what = "the factory" if factory else "the shared value"
+    tree = capture.function(value, what) if factory else capture.tree(value, what)
+    program = capture.program()
+    if any(map(requires_grad, capture.tensors.values())):
+        raise ValueError(
+            f"{what} holds a tensor that requires grad, but a handle is a constant: it would get "
+            "no gradient and never be updated. Pass it as a plain keyword, or detach it."
+        )
+    specs = [spec_of(key, SHARED, tensor) for key, tensor in capture.tensors.items()]
+    snapshot = Snapshot(store, 0, specs, list(map(as_sent, specs, capture.tensors.values())))
+    snapshot.finish()
+    bundles = [part.id for part in snapshot.bundles]
+    constant = Constant(
+        tree,
+        program.id if program else None,
+        list(capture.handles),
+        snapshot.places,
+        bundles,
+        factory,
+    )
+    inner = [part for handle in capture.handles.values() for part in handle.parts]
+    needs = [*snapshot.bundles, *inner, *filter(None, [program])]
+    return Handle(store, [store.unique(constant), *needs], capture.classes)

@@ -1,0 +1,109 @@
+"""Describes one sample's items of the list arguments, whatever they hold."""
+
+import io
+import pickle
+from collections.abc import Sequence
+from typing import Any
+
+import cloudpickle
+import numpy as np
+import torch
+
+from ...protocol import mirror, trees
+from ...protocol.trees import OBJECT, Tree
+from .capture import Capture, reduce_lifted, refusal, refuse_wrapper
+from .handles import Handle
+from .pickling import is_global_generator, travels_by_value
+from .specs import is_dense, leaf_of
+
+_SHARED = (Handle, np.ufunc, torch.jit.ScriptFunction)
+
+
+class Modules:
+    """A module that several samples hold is shared: it travels once, and its gradients add up."""
+
+    def __init__(self, alone: bool) -> None:
+        self.described_too_soon: set[int] = set()
+        self._alone = alone
+        self._first_holder: dict[int, tuple[int, torch.nn.Module]] = {}
+        self._shared: set[int] = set()
+
+    def is_shared(self, module: torch.nn.Module, index: int) -> bool:
+        first, _ = self._first_holder.setdefault(id(module), (index, module))
+        if first != index and id(module) not in self._shared:
+            self._shared.add(id(module))
+            self.described_too_soon.add(first)
+        return self._alone or id(module) in self._shared
+
+
+class Item:
+    """One sample's share of the list arguments."""
+
+    def __init__(self, capture: Capture, modules: Modules, index: int) -> None:
+        self.tensors: dict[str, Any] = {}
+        self._capture, self._modules, self._index = capture, modules, index
+        self._leaves: dict[int, Tree] = {}
+        self._objects: list[Any] = []
+        self._names: list[str] = []
+
+    def describe(self, values: Sequence[Any], names: list[str]) -> list[Any]:
+        found = []
+        for value, name in zip(values, names, strict=True):
+            self._capture.blame = name
+            try:
+                found.append(trees.lift(value, self._leaf, self._capture.kind))
+            except Exception as error:
+                raise refusal(f"sample {self._index} of {name}", error) from error
+        if not self._objects:
+            return [found, None]
+        try:
+            return [found, self._pickle(self._objects)]
+        except Exception as error:
+            for value, name in zip(self._objects, self._names, strict=True):  # noqa: B007
+                try:
+                    self._pickle(value)
+                except Exception:
+                    break
+            raise refusal(f"sample {self._index} of {name}", error) from error
+
+    def _leaf(self, value: Any) -> Tree:
+        leaf = self._leaves.get(id(value))
+        if leaf is not None:
+            return leaf
+        if is_dense(value) or trees.is_plain_array(value):
+            leaf = leaf_of(f"s{len(self.tensors)}", value)
+            self.tensors[leaf[1]] = value
+        elif self._is_shared(value):
+            return self._capture.leaf(value)
+        else:
+            leaf = [OBJECT, ~len(self._objects)]  # negative: the sample's, not the program's
+            self._objects.append(value)
+            self._names.append(self._capture.blame)
+        self._leaves[id(value)] = leaf
+        return leaf
+
+    def _is_shared(self, value: Any) -> bool:
+        if isinstance(value, torch.nn.Module):
+            refuse_wrapper(value)
+            return self._modules.is_shared(value, self._index)
+        return isinstance(value, _SHARED) or travels_by_value(value) or is_global_generator(value)
+
+    def reduce(self, value: Any) -> Any:
+        if self._is_shared(value):
+            return mirror.lifted, (self._capture.leaf(value),)
+        return reduce_lifted(value, self._leaf)
+
+    def _pickle(self, value: Any) -> bytes:
+        file = io.BytesIO()
+        pickler = _ItemPickler(file, protocol=5)
+        pickler.item = self
+        pickler.dump(value)
+        return file.getvalue()
+
+
+class _ItemPickler(pickle.Pickler):
+    item: Item
+    dispatch_table = cloudpickle.Pickler.dispatch_table
+
+    def reducer_override(self, value: Any) -> Any:
+        return self.item.reduce(value) or NotImplemented

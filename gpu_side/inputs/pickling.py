@@ -1,0 +1,312 @@
+"""Pickles the user's own functions, classes and modules by value, as they are now.
+
+cloudpickle does this for a script alone, and would send a module whole. Here every own module
+travels, but only with the names that the pickled code reads. `protocol.mirror` is the other half.
+"""
+
+import contextlib
+import enum
+import functools
+import importlib
+import importlib.util
+import io
+import pkgutil
+import random
+import sys
+import types
+import weakref
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import Any
+
+import cloudpickle
+import numpy as np
+import torch
+from cloudpickle.cloudpickle import _dynamic_class_reduce
+
+from ...protocol import mirror
+from .ownership import Reads, installed_name, is_own, is_own_place, reads
+
+_CACHED_FUNCTION = type(functools.cache(len))
+_DISPATCHER_CODE = functools.singledispatch(len).__code__  # type: ignore[attr-defined]
+_SCRIPTS: weakref.WeakKeyDictionary[Any, bytes] = weakref.WeakKeyDictionary()
+_HEAP_TYPE = 1 << 9
+_EMPTY = object()
+# The generators that a worker seeds for each sample must be its own, not copies of these.
+_GLOBAL_GENERATORS = {
+    id(pkgutil.resolve_name(name)): name
+    for name in ("random:_inst", "numpy.random.mtrand:_rand", "torch:default_generator")
+}
+GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
+
+
+class Later:
+    """Pickles as a call."""
+
+    def __init__(self, function: Callable[..., Any], *arguments: Any) -> None:
+        self.reduced = function, arguments
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self.reduced
+
+
+def is_global_generator(value: Any) -> bool:
+    return id(value) in _GLOBAL_GENERATORS
+
+
+def travels_by_value(value: Any) -> bool:
+    """Whether it is a function, class or module that no worker could import."""
+    if isinstance(value, types.ModuleType):
+        return sys.modules.get(value.__name__) is not value or is_own(value.__name__)
+    if isinstance(value, type):
+        if not value.__flags__ & _HEAP_TYPE:
+            return False
+    elif not isinstance(value, (types.FunctionType, _CACHED_FUNCTION)):
+        return False
+    if is_own(value.__module__):
+        return True
+    found: Any = sys.modules[value.__module__]
+    for name in value.__qualname__.split("."):
+        found = getattr(found, name, None)
+    return found is not value
+
+
+class _Omit(Exception):
+    """A module's attribute does not pickle, and the code may not even read it."""
+
+
+class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """`special` gets the first say on every object: a reduce tuple, or None."""
+
+    def __init__(self, special: Callable[[Any], Any], omitted: set[tuple[str, str]]) -> None:
+        self.file = io.BytesIO()
+        super().__init__(self.file, protocol=5)
+        self.classes: list[type] = []
+        self.functions: list[types.FunctionType] = []
+        self._special, self._omitted = special, omitted
+        self._homes: dict[int, Later] = {}
+        self._names: set[str] = set()
+        self._imported: set[str] = set()
+        # The modules that the code holds as values, each with the names already sent.
+        self._held: dict[types.ModuleType, set[str]] = {}
+        self._searched: set[types.ModuleType] = set()
+
+    def reducer_override(self, value: Any) -> Any:
+        kind = type(value)
+        if kind is types.FunctionType:
+            if value.__module__ == mirror.__name__ or not travels_by_value(value):
+                return NotImplemented
+            if value.__code__ is _DISPATCHER_CODE:
+                return mirror.dispatcher, (dict(value.registry),)
+            return self._function(value)
+        if kind is Later:
+            return value.reduced
+        if kind is OrderedDict and not vars(value):
+            # Every module has a dozen, and their own way to pickle is slow.
+            return OrderedDict, (), None, None, iter(value.items())
+        if isinstance(value, type):
+            return self._class(value)
+        if kind is types.CellType:
+            state = None if cell_contents(value) is _EMPTY else (value.cell_contents,)
+            return mirror.cell, (), state, None, None, mirror.fill_cell
+        if isinstance(value, types.ModuleType):
+            return self._module(value)
+        if kind is types.MethodType and isinstance(value.__self__, type):
+            # Such as `SomeFunction.apply`, whose plain function has no name to be found by.
+            if getattr(value.__self__, value.__name__, None) == value:
+                return getattr, (value.__self__, value.__name__)
+        elif kind is _CACHED_FUNCTION and travels_by_value(value):
+            return mirror.cached_function, (value.__wrapped__, *value.cache_parameters().values())
+        elif is_global_generator(value):
+            return pkgutil.resolve_name, (_GLOBAL_GENERATORS[id(value)],)
+        return _reduce_wrapper(value) or self._special(value) or NotImplemented
+
+    def dump_with_modules(self, value: Any) -> bool:
+        """Pickles `value`, then what its code reads from modules. False: start again without
+        the attribute that was just added to `omitted`."""
+        self.dump(value)
+        try:
+            while any([self._dump_attributes(module) for module in list(self._held)]):  # noqa: C419
+                pass
+        except _Omit:
+            return False
+        for module in filter(travels_by_value, list(self._held)):
+            # An earlier program may have sent what has since been deleted, or no longer pickles.
+            gone = {name for home, name in self._omitted if home == module.__name__}
+            gone |= {name for name in self._names if name not in vars(module)}
+            self.dump(Later(mirror.unset_globals, module, sorted(gone)))
+        if self._imported:
+            self.dump(Later(mirror.mark_imported, sorted(self._imported)))
+        return True
+
+    def _function(self, function: types.FunctionType) -> tuple[Any, ...]:
+        found, namespace = reads(function.__code__), function.__globals__
+        name = namespace.get("__name__")
+        values, absent = {}, []
+        if _is_module(namespace) and not is_own(name):
+            home = Later(importlib.import_module, name)
+        else:
+            self.functions.append(function)
+            home = self._home(namespace)
+            values = {key: namespace[key] for key in found.variables if key in namespace}
+            absent = [key for key in found.variables if key not in namespace]
+            self._names |= found.names
+            self._follow_imports(found, namespace)
+            if "getattr" in found.variables or "vars" in found.variables:
+                self._search([*values.values(), *map(cell_contents, function.__closure__ or ())])
+        attributes = {
+            "__name__": function.__name__,
+            "__qualname__": function.__qualname__,
+            "__module__": function.__module__,
+            "__defaults__": function.__defaults__,
+            "__kwdefaults__": function.__kwdefaults__,
+            **vars(function),
+        }
+        arguments = found.code, home, function.__closure__
+        state = attributes, home, values, absent
+        return mirror.function, arguments, state, None, None, mirror.fill_function
+
+    def _search(self, values: list[Any]) -> None:
+        """Code that picks attributes by name may want any that its modules have."""
+        self._searched.update(value for value in values if isinstance(value, types.ModuleType))
+
+    def _class(self, cls: type) -> Any:
+        if type(cls).__name__ == "JitClassType":
+            fields = list(vars(cls)["class_type"].struct.items())
+            return sys.modules["numba.experimental"].jitclass, (cls.__bases__[0], fields)
+        if cls.__flags__ & _HEAP_TYPE and is_own(cls.__module__):
+            reduced = _dynamic_class_reduce(cls)
+        else:
+            reduced = super().reducer_override(cls)
+        if reduced is NotImplemented or len(reduced) < 6:
+            return reduced
+        self.classes.append(cls)
+        make, (*arguments, identity, extra), state, _, _, fill = reduced
+        # The metaclass of an autograd Function makes this anew.
+        state[0].pop("_backward_cls", None)
+        # With its identity, cloudpickle would find the trainer's own class when samples run
+        # inline, and overwrite its methods.
+        anonymous = (*arguments, None, extra)
+        return (
+            mirror.own_class,
+            (identity, make, anonymous),
+            (fill, state, _member_attributes(cls)),
+            None,
+            None,
+            mirror.fill_class,
+        )
+
+    def _module(self, module: types.ModuleType) -> tuple[Any, ...]:
+        self._held.setdefault(module, set())
+        if travels_by_value(module):
+            return self._home(vars(module)).reduced
+        return importlib.import_module, (module.__name__,)
+
+    def _home(self, namespace: dict[str, Any]) -> Later:
+        home = self._homes.get(id(namespace))
+        if home is None:
+            basics: dict[str, Any] = {
+                key: namespace[key] for key in ("__file__", "__package__") if key in namespace
+            }
+            if "__path__" in namespace:
+                basics["__path__"] = list(namespace["__path__"])
+            name = str(namespace.get("__name__"))
+            home = Later(mirror.own_module, name, id(namespace), _is_module(namespace), basics)
+            self._homes[id(namespace)] = home
+        return home
+
+    def _follow_imports(self, found: Reads, namespace: dict[str, Any]) -> None:
+        """An own module that the function imports as it runs must be there already."""
+        for relative, level, taken in found.imports:
+            # An import that fails here may be on a branch that no sample takes.
+            with contextlib.suppress(Exception):
+                name = importlib.util.resolve_name(
+                    "." * level + relative, namespace.get("__package__")
+                )
+                steps = name.split(".")
+                if not _would_be_own(steps[0]):
+                    continue
+                module = importlib.__import__(name, fromlist=taken or ("__name__",))
+                names = [".".join(steps[: end + 1]) for end in range(len(steps))]
+                self._imported.update(names, (f"{module.__name__}.{item}" for item in taken))
+                self._names.update(steps)
+                for parent in names:
+                    self._held.setdefault(sys.modules[parent], set())
+
+    def _dump_attributes(self, module: types.ModuleType) -> bool:
+        """Which module an attribute is read from is unknown, so each gets every name it has."""
+        namespace, sent = vars(module), self._held[module]
+        wanted = {name for name in self._names if name in namespace}
+        own = travels_by_value(module)
+        if own and module in self._searched:
+            wanted.update(name for name in namespace if not name.startswith("__"))
+        if module.__name__ in self._imported:
+            self.dump(module)
+        wanted -= sent
+        sent |= wanted
+        for name in sorted(wanted):
+            value = namespace[name]
+            if not own:
+                # `scipy.optimize` is only there once somebody has imported it.
+                if sys.modules.get(f"{module.__name__}.{name}") is value is not None:
+                    self.dump(value)
+            elif (module.__name__, name) not in self._omitted:
+                try:
+                    self.dump(Later(mirror.set_globals, module, {name: value}))
+                except Exception as error:
+                    if callable(value) and name in self._names:
+                        raise
+                    self._omitted.add((module.__name__, name))
+                    raise _Omit from error
+        return bool(wanted)
+
+
+def _member_attributes(cls: type) -> dict[str, dict[str, Any]]:
+    """What an enum's `__init__` or `__new__` gave its members; cloudpickle keeps only values."""
+    if not issubclass(cls, enum.Enum):
+        return {}
+    return {
+        name: {key: item for key, item in vars(member).items() if not key[0] == key[-1] == "_"}
+        for name, member in cls.__members__.items()
+    }
+
+
+def _reduce_wrapper(value: Any) -> tuple[Any, ...] | None:
+    """For the kinds of callable that pickle refuses, or names wrongly."""
+    kind = type(value)
+    if kind is np.ufunc and not getattr(value, "__module__", None):
+        name = installed_name(value, value.__name__)
+        return (pkgutil.resolve_name, (name,)) if name else None
+    if kind is functools.cached_property:
+        return kind, (value.func,), {"attrname": value.attrname}
+    if kind.__name__ == "_CustomPickled" and value.states.get("can_compile"):
+        # numba's own pickler would send own modules by name. One with fixed signatures is left to
+        # it: that compiles as it loads, before the modules' attributes have come.
+        return kind, (value.ctor, value.states)
+    if kind is torch.jit.ScriptFunction:
+        if value not in _SCRIPTS:
+            _SCRIPTS[value] = value.save_to_buffer()
+        return torch.jit.load, (Later(io.BytesIO, _SCRIPTS[value]),)
+    return None
+
+
+def cell_contents(cell: types.CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return _EMPTY
+
+
+def _is_module(namespace: dict[str, Any]) -> bool:
+    return getattr(sys.modules.get(namespace.get("__name__", "")), "__dict__", None) is namespace
+
+
+def _would_be_own(top: str) -> bool:
+    """Looks without importing: an installed package may be meant for the workers alone."""
+    if top in sys.modules:
+        return is_own(top)
+    spec = importlib.util.find_spec(top)
+    places = (
+        [spec.origin] if spec and spec.has_location else spec and spec.submodule_search_locations
+    )
+    return any(map(is_own_place, places or ()))

@@ -1,0 +1,102 @@
+"""A chunk as a worker sees it: its function, ready to call, and its inputs in shared memory."""
+
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ...protocol import settings
+from ...protocol.codec import Array
+from ...protocol.memory import Machine
+from ...protocol.trees import OBJECT, TENSOR
+from ...protocol.work import HANDLE, CallSpec, RequestSpec
+from .session import Session, Values
+from .tickets import Manifest
+from .watch import Watch
+
+
+class Loaded:
+    """A call's code and shared values, for one version of the shared tensors."""
+
+    def __init__(self, session: Session, values: Values, call: CallSpec) -> None:
+        handles = [session.handles[handle] for handle in call.handles]
+        self.programs = [*(each.program for each in handles), values.program]
+        session.process.activate(self.programs)
+        self.fn: Callable[..., Any] = values.function(call.fn)
+        self.vjp = values.function(call.vjp)
+        self.keywords = {key: values.fill(tree, call.numpy) for key, tree in call.keywords.items()}
+        slots = values.slots
+        self.leaves = {key: slots[key].value for key in call.trainable if key in slots}
+        # A shared object may cache a piece of graph, as a distribution does, for later samples.
+        self.shares_graphs = bool(slots)
+        constants = [bundle for each in handles for bundle in each.constants]
+        self.watch = Watch(slots.values(), values.program.modules, constants)
+
+
+class Chunk:
+    """One object serves all the chunks of a description, so that it prepares for them once."""
+
+    def __init__(self, session: Session, memory: Machine, description: int) -> None:
+        self.session, self._memory = session, memory
+        call, request = session.parts.value(description)
+        self.call, self.request = CallSpec(*call), RequestSpec(*request)
+        places = self.request.places
+        self.values = session.values(description, self.call.program, places[0])
+        counts = [max((place[0] + 1 for place in each.values()), default=0) for each in places]
+        self._bundle_edges = list(itertools.accumulate(counts, initial=0))
+        # None stands for a snapshot's records.
+        self._inputs: list[tuple[str, np.dtype[Any], list[int]] | None] = []
+        for forms, has_records in zip(
+            self.request.input_rows, self.request.input_records, strict=True
+        ):
+            self._inputs += [(key, np.dtype(dtype), shape) for key, dtype, shape in forms]
+            self._inputs += [None] * has_records
+        self._containers = {
+            name: tree
+            for name, tree in self.call.keywords.items()
+            if type(tree) is list and tree[0] not in (TENSOR, OBJECT, HANDLE)
+        }
+
+    def enter(self, manifest: Manifest) -> None:
+        """Takes another chunk's inputs. It runs none of the user's code; `load` does."""
+        _, self.start, self.stop, _, (_, self.seed, graphs, *bundles), inputs, _ = manifest
+        self.graphs: dict[int, Any] = self.session.graphs.setdefault(graphs, {})
+        pieces, memory = self.request.pieces, self._memory
+        self.first_sample = self.start // pieces
+        count = (self.stop - 1) // pieces + 1 - self.first_sample
+        self.rows: dict[str, Array] = {}
+        self.records: list[tuple[Any, Array]] = []  # their offsets, and their bytes
+        places = iter(inputs)
+        for form in self._inputs:
+            if form:
+                view, at = memory.find(next(places), next(places))
+                self.rows[form[0]] = np.ndarray((count, *form[2]), form[1], view, at)
+            else:
+                offsets = memory.window(next(places), next(places)).data.cast("q")
+                self.records.append((offsets, memory.window(next(places), next(places))))
+        self._bundles = bundles
+
+    def load(self) -> None:
+        session, call, values = self.session, self.call, self.values
+        settings.apply(call.settings)
+        for handle in call.handles:
+            session.handle(handle)
+        bundles = self._bundles[: self._bundle_edges[1]]
+        values.bind(bundles)
+        # What fn derived under no_grad would cut the graph of the next call.
+        values.program.start_from((bundles, call.settings[0]))
+        if values.loaded is None:
+            values.loaded = Loaded(session, values, call)
+        else:
+            # fn may have changed the last call's.
+            for name, tree in self._containers.items():
+                values.loaded.keywords[name] = values.fill(tree, call.numpy)
+
+    def shared_cotangents(self) -> dict[str, Array]:
+        window, levels = self.session.parts.window, zip(self.request.places, self._bundle_edges)  # noqa: B905
+        return {
+            key: np.ndarray(shape, dtype, window(self._bundles[first + position]), offset)
+            for places, first in itertools.islice(levels, 1, None)
+            for key, (position, offset, dtype, shape) in places.items()
+        }

@@ -1,0 +1,161 @@
+"""The one loop over samples, for every kind of call and every order of derivative."""
+
+import os
+from collections.abc import Callable
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+import torch
+
+from ...protocol import seeding, work
+from ...protocol.work import AUTOGRAD, LOSS, RETURNED, VALUE, VJP
+from . import autograd, estimators, user_gradients
+from .autograd import Cotangents, Forward, Gradients
+from .chunk import Chunk, Loaded
+from .outputs import Output, take_apart
+from .sample import Sample
+from .tickets import LOADING, Board, Manifest
+from .tracebacks import Misuse
+from .writer import Writer, as_array
+
+_EXACT = {
+    AUTOGRAD: autograd.by_autograd,
+    RETURNED: user_gradients.as_returned,
+    VJP: user_gradients.by_vjp,
+}
+
+
+class Groups:
+    """Runs one description's groups. `fail` takes a unit, its error, and whether that is fatal."""
+
+    def __init__(
+        self,
+        chunk: Chunk,
+        writer: Writer,
+        board: Board,
+        fail: Callable[[int, BaseException, bool], None],
+    ) -> None:
+        self._chunk, self._writer, self._board, self._fail = chunk, writer, board, fail
+        self._call, self._request, self._pid = chunk.call, chunk.request, os.getpid()
+        self._exact = _EXACT.get(chunk.call.source)
+        self._timeout = timeout = chunk.call.timeout or 0.0
+        # Loading is no sample's time, and a solver may be slow to build; but it must end.
+        self._loading = max(600.0, 100 * timeout) if timeout else 0.0
+        self._touched_buffers = False
+
+    def load(self, manifest: Manifest) -> None:
+        self._board.begin(LOADING, self._loading)
+        self._chunk.enter(manifest)
+        self._writer.enter(manifest)
+        self._chunk.load()
+
+    def run(self, start: int, stop: int, sum_at: int) -> tuple[int, float, float]:
+        """How many units ran, their seconds, and the sum of the squares of those."""
+        board, writer, loaded = self._board, self._writer, self._chunk.values.loaded
+        self._chunk.session.process.activate(loaded.programs)
+        ran, seconds, squares, began = 0, 0.0, 0.0, perf_counter()
+        for unit in writer.units(start, stop, sum_at):
+            if board.begin(unit, self._loading):
+                break
+            try:
+                self._one(unit, loaded)
+            except BaseException as error:
+                self._leave_if_forked(error)
+                writer.erase(unit)
+                loaded.watch.restore()
+                self._fail(unit, error, not self._call.skip)
+                if not self._call.skip:
+                    break
+            took = perf_counter() - began
+            ran, began = ran + 1, began + took
+            seconds, squares = seconds + took, squares + took * took
+        return ran, seconds, squares
+
+    def _one(self, unit: int, loaded: Loaded) -> None:
+        """Adds nothing to the results unless the whole unit succeeds."""
+        chunk, request, order = self._chunk, self._request, self._request.order
+        index, piece = divmod(unit, request.pieces)
+        sample = Sample(chunk, index)
+        fields: dict[str, Any] = {}
+        forward: Forward | None = None
+        cotangents: Cotangents = []
+        gradients: Gradients = {}
+        if order:
+            cotangents, forward = sample.cotangents(), chunk.graphs.get(index)
+            if order == 1 and not request.keep:
+                chunk.graphs.pop(index, None)
+            if not all(cotangents):
+                self._writer.write(unit, None, gradients, fields)
+                return
+        self._touched_buffers = False
+        if forward is None and piece == 0:
+            forward = Forward(self._forward(sample, unit, loaded), sample.leaves | loaded.leaves)
+            if order:
+                fields[work.REDONE] = self._differentiable(forward.output)
+            elif self._touched_buffers and unit == 0:
+                fields[work.BUFFERS] = loaded.watch.buffers()
+        if order:
+            # Backward has the whole timeout, even if a death made it repeat the forward.
+            self._board.begin(unit, self._timeout)
+        if not (order or request.eager):
+            if forward and self._call.computed:
+                fields[work.REACHED] = autograd.reached(forward, self._call.computed)
+        elif self._exact and forward:
+            gradients = self._exact(chunk, sample, forward, cotangents)
+            if self._call.source != RETURNED and not loaded.watch.idle:
+                self._touched_buffers |= loaded.watch.inspect()
+        else:
+            gradients = self._estimate(sample, unit, cotangents, loaded)
+        if self._timeout:
+            self._board.begin(unit, 0.0)
+        output = forward.output if forward and not order else None
+        self._writer.write(unit, output, gradients, fields)
+        if self._touched_buffers:
+            # Its graph may hold the buffers that are about to be reset, so backward recomputes.
+            loaded.watch.restore()
+        elif request.keep and not order:
+            chunk.graphs[index] = forward
+
+    def _forward(self, sample: Sample, unit: int, loaded: Loaded) -> Output:
+        arguments = sample.build()
+        if self._timeout:
+            # The clock starts only now: unpickling a sample may import its package.
+            self._board.begin(unit, self._timeout)
+        seeding.seed(sample.seed, sample.index, 0)
+        returned = loaded.fn(*arguments, **loaded.keywords)
+        self._leave_if_forked()
+        if not loaded.watch.idle:
+            self._touched_buffers |= loaded.watch.inspect()
+        return take_apart(self._call, returned)
+
+    def _estimate(
+        self, sample: Sample, unit: int, cotangents: Cotangents, loaded: Loaded
+    ) -> Gradients:
+        def again() -> Output:
+            if self._board.begin(unit, self._loading):
+                raise Misuse("the call was cancelled.")
+            if self._touched_buffers:
+                loaded.watch.restore()
+            return self._forward(sample, unit, loaded)
+
+        pieces = self._request.pieces
+        return estimators.estimate(self._call, sample, unit % pieces, pieces, cotangents, again)
+
+    def _differentiable(self, output: Output) -> dict[str, Any]:
+        if self._call.kind == LOSS:
+            return {VALUE: np.array(output.tree)}
+
+        def is_weighed(value: torch.Tensor) -> bool:
+            if self._call.source == AUTOGRAD:
+                return value.requires_grad
+            return value.is_floating_point() or value.is_complex()
+
+        values = output.values.items()
+        return {key: as_array(value).copy() for key, value in values if is_weighed(value)}
+
+    def _leave_if_forked(self, error: BaseException | None = None) -> None:
+        """A child that fn forked must not go on as a second worker."""
+        if os.getpid() != self._pid:
+            code = error.code if isinstance(error, SystemExit) else int(error is not None)
+            os._exit(code if isinstance(code, int) else int(code is not None))

@@ -1,0 +1,44 @@
+"""How a worker words a sample's failure."""
+
+import traceback
+from typing import Any
+
+from ...protocol.work import WORKER_HAS, versions
+
+_PACKAGE = __name__.partition(".")[0] + "."
+_LONGEST = 20_000
+
+
+class Misuse(Exception):
+    """fn broke a rule of the call. The text says it all, so no traceback goes with it."""
+
+
+def explain(error: BaseException) -> str:
+    if isinstance(error, Misuse):
+        return str(error)
+    frames = error.__traceback__
+    while frames and frames.tb_frame.f_globals.get("__name__", "").startswith(_PACKAGE):
+        frames = frames.tb_next
+    text = "".join(traceback.format_exception(type(error), error, frames)).rstrip()
+    if len(text) > _LONGEST:
+        text = f"{text[: _LONGEST // 2]}\n[...]\n{text[-_LONGEST // 2 :]}"
+    if frames is None:
+        return text
+    summary = traceback.format_exception_only(error)[0].strip()[:500]
+    return f"{summary}\n\nOn the worker:\n{text}"
+
+
+def with_versions(error: BaseException) -> str:
+    """For an error that a difference between the two machines may explain."""
+    return f"{explain(error)}\n\n{WORKER_HAS} {versions()}."
+
+
+def describe(value: Any) -> str:
+    """Such as "a Tensor of shape (3,)"."""
+    if value is None:
+        return "None"
+    name = type(value).__name__
+    name = f"{'an' if name[0] in 'aeiouAEIOU' else 'a'} {name}"
+    if hasattr(value, "shape"):
+        return f"{name} of shape {tuple(value.shape)}"
+    return f"{name} of length {len(value)}" if isinstance(value, (list, tuple)) else name

@@ -1,0 +1,189 @@
+"""A chunk's place in the machine's shared memory, from its arrival to its reply."""
+
+import struct
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ...protocol import messages, records
+from ...protocol.codec import Array
+from ...protocol.cost import Cost
+from ...protocol.errors import ProtocolError
+from ...protocol.memory import Arena, Machine, SharedFile
+from ...protocol.messages import NOWHERE, Reply
+from ...protocol.sums import Sum, SumTree
+from ...protocol.work import OMITTED
+from ..evaluate.tickets import Manifest
+from . import dealer
+from .dealer import Group, Turns
+
+
+class Block(NamedTuple):
+    array: Array
+    address: int
+
+    @property
+    def place(self) -> list[int]:
+        return [self.address, len(self.array)]
+
+
+class Memory(Machine):
+    """The node's view."""
+
+    def __init__(self, arena: Arena, trainer: SharedFile | None) -> None:
+        super().__init__(arena, trainer)
+        self.arena, self.trainer = arena, trainer
+
+    def block(self, address: int, size: int) -> Block:
+        """The trainer's block at that address; or if it has none, a new one."""
+        if address == NOWHERE:
+            return Block(*self.arena.allocate(size))
+        if not self.trainer:
+            raise ProtocolError("this node shares no memory with its trainers")
+        return Block(self.trainer.window(address, size), address)
+
+    def share(self, array: Array) -> Block:
+        """Copies the bytes to where workers see them, unless they are there."""
+        if self.trainer and (address := self.trainer.locate(array)) is not None:
+            return Block(array, address)
+        block = self.block(NOWHERE, len(array))
+        block.array[:] = array
+        return block
+
+
+@dataclass(eq=False)
+class Part:
+    """Its memory is free once it has been dropped, and no worker holds it."""
+
+    id: int
+    block: Block
+    holders: set[int] = field(default_factory=set)
+    # For `Chunk.graphs`: by chunk, its inputs and the start, stop and worker of its groups.
+    kept: dict[int, tuple[list[Block], list[tuple[int, int, int]]]] = field(default_factory=dict)
+
+
+class Chunk(dealer.Chunk):
+    """`route` is the connection that it came on, which its reply takes too."""
+
+    def __init__(
+        self, message: messages.Chunk, trainer: Turns, route: bytes, memory: Memory, now: float
+    ) -> None:
+        weight, seconds, squares = message.cost
+        cost = Cost(weight, seconds, squares, provisional=not weight)
+        super().__init__(
+            trainer, message.request, message.start, message.stop, cost, message.retries
+        )
+        self.skip, self.summed, self.block = message.skip, bool(message.sum_edges), message.block
+        self.omit.update(unit for unit in message.omit if self.start <= unit < self.stop)
+        self.inputs = list(map(memory.share, message.inputs))
+        # What has been copied into shared memory need not stay in its frames too.
+        message.inputs.clear()
+        message.parts.clear()
+        self.message, self.route, self._memory, self._arrived = message, route, memory, now
+        self.parts: list[Part] = []
+        self.visited: set[int] = set()  # by these workers
+        self._results = memory.block(message.results_at, message.results_size)
+        if message.results_at == NOWHERE:
+            # Whatever another trainer left there must not travel to this one.
+            self._results.array[: message.rows_size] = 0
+        self._clear_marks(self.start, self.stop)
+        self._recorded = message.rows_size
+        self._records: dict[Group, Array] = {}
+        self._spilled: dict[Group, Array] = {}
+        self._sums: dict[int, tuple[Sum, int]] = {}  # by worker; or with blocks, by their start
+        self._tree = SumTree(self.block, message.units)
+        self._total = self._new_sum(message.sum_at) if self.summed else None
+
+    def publish(self, trainer: int, parts: list[Part], number: int) -> None:
+        """Writes the manifest. `number` is the chunk's on this node."""
+        places = [each for part in parts for each in (part.id, *part.block.place)]
+        inputs = [each for block in self.inputs for each in block.place]
+        span, results = (self.start, self.stop), self._results.place
+        numbers = Manifest(trainer, *span, results, self.message.body, inputs, places).pack()
+        self.manifest = self._memory.block(NOWHERE, 8 * len(numbers))
+        try:
+            struct.pack_into(f"{len(numbers)}q", self.manifest.array.data, 0, *numbers)
+        except struct.error:
+            raise ProtocolError("a chunk's body or parts are not 64-bit integers") from None
+        self.parts, self.number = parts, number
+
+    def sum_for(self, group: Group) -> int:
+        """The address of the sum that the group adds to."""
+        if not self._total:
+            return NOWHERE
+        key = group.start if self.block else group.worker
+        if key not in self._sums:
+            # The sum that the others will be added to is the one that the reply carries.
+            is_first = key == self.start if self.block else self._total not in self._sums.values()
+            self._sums[key] = self._total if is_first else self._new_sum(NOWHERE)
+        return self._sums[key][1]
+
+    def room_for_records(self, group: Group, size: int) -> Array:
+        if self._recorded + size > self.message.results_size:
+            room = self._spilled[group] = np.empty(size, np.uint8)
+        else:
+            room = self._records[group] = self._results.array[self._recorded :][:size]
+            self._recorded += size
+        return room
+
+    def merge(self, group: Group) -> None:
+        """The group has finished. A block's sum is then final."""
+        if self.block and self._total:
+            self._tree.add(group.start, group.stop, self._sums.pop(group.start)[0])
+
+    def undo(self, group: Group) -> None:
+        self._clear_marks(group.start, group.stop)
+        self._spilled.pop(group, None)
+        if group in self._records:
+            records.blank(self._records.pop(group))
+        if found := self._sums.pop(group.start if self.block else group.worker, None):
+            found[0].clear()
+
+    def reply(self, released: list[int], now: float) -> Reply:
+        message, pieces = self.message, list[list[Any]]()
+        if self._total and self.failed_at == float("inf"):
+            total = self._total[0]
+            total.add([each for each, _ in self._sums.values() if each is not total])
+            pieces = total.pieces() if message.sum_at == NOWHERE else []
+        ran, seconds, squares = 0, 0.0, 0.0
+        for group in self.finished:
+            count, own, own_squares = group.timing
+            ran, seconds, squares = ran + count, seconds + own, squares + own_squares
+        return Reply(
+            message.id,
+            [self._results.array[: self._recorded]] if message.results_at == NOWHERE else [],
+            self._recorded - message.rows_size,
+            [np.concatenate(list(self._spilled.values()))] if self._spilled else [],
+            pieces,
+            self.failures,
+            self.retried,
+            ran,
+            seconds,
+            squares,
+            now - self._arrived,
+            [
+                [group.worker, group.start, group.stop, group.began - now, group.ended - now]
+                for group in (self.finished if message.trace else ())
+            ],
+            released,
+        )
+
+    def release(self) -> None:
+        """Its groups refer back to it, and its memory must not wait for the cycle collector."""
+        self.finished, self.inputs, self.parts, self._total = [], [], [], None
+        del self._records, self._spilled, self._sums, self._tree, self._results
+
+    def _new_sum(self, address: int) -> tuple[Sum, int]:
+        edges = self.message.sum_edges
+        block = self._memory.block(address, Sum.size(edges))
+        total = Sum(block.array, edges, self.message.sum_wide)
+        total.clear()
+        return total, block.address
+
+    def _clear_marks(self, start: int, stop: int) -> None:
+        marks, width = self._results.array, self.message.marks
+        marks[(start - self.start) * width : (stop - self.start) * width] = 0
+        for unit in self.omit:
+            if start <= unit < stop:
+                marks[(unit - self.start) * width] = OMITTED

@@ -1,0 +1,215 @@
+"""A node's one loop: it joins the service to a socket for trainers and to a crew of workers."""
+
+import collections
+import functools
+import importlib.metadata
+import logging
+import os
+import platform
+import secrets
+import signal
+import time
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+import zmq
+
+from ...protocol import addresses, messages, sockets
+from ...protocol.addresses import Address
+from ...protocol.connection import LANES, SESSION_NAME_BYTES
+from ...protocol.errors import FleetError, ProtocolError
+from ...protocol.keys import Key
+from ...protocol.memory import NODE, TRAINER, Arena, SharedFile
+from ...protocol.messages import Hello, Message, Refused, Roster
+from ..processes.crew import Crew, Lost
+from .chunks import Memory
+from .service import Service, Trainer
+
+log = logging.getLogger("lossfleet")
+
+_TICK_SECONDS = 0.1
+_SETTLING_SECONDS = 0.25
+_RATE_SECONDS = 10
+
+
+class Node:
+    """It listens on an encrypted port; or on a path, with a local trainer's memory."""
+
+    def __init__(
+        self,
+        listen: tuple[Address, Key] | tuple[Path, int],
+        workers: int,
+        threads: int,
+        only: Collection[str] | None = None,
+    ) -> None:
+        self._size, self._restricted, self._name = workers, only is not None, secrets.token_hex(8)
+        where, access = listen
+        self._key = access if isinstance(access, Key) else None
+        shared = None if isinstance(access, Key) else access
+        self._context = zmq.Context(min(LANES, os.cpu_count() or 1) if self._key else 1)
+        self._zap = sockets.open_socket(self._context, zmq.REP)
+        self._zap.bind(sockets.ZAP_ENDPOINT)
+        self._port = sockets.open_socket(self._context, zmq.ROUTER)
+        if isinstance(where, Path):
+            self._port.bind(f"ipc://{where}")
+        else:
+            self.address = self._bind(where)
+        self._poller = zmq.Poller()
+        self._poller.register(self._zap, zmq.POLLIN)
+        self._poller.register(self._port, zmq.POLLIN)
+        self._memory = Memory(Arena(NODE), None if shared is None else SharedFile(shared, TRAINER))
+        self._crew = Crew(self._poller, self._memory.arena, workers, threads, only, shared)
+        self._service = Service(self._memory, self._crew, workers, self._reply)
+        self._trainers: dict[bytes, Trainer] = {}
+        self._lost: set[int] = set()
+        self._began = self._ticked = self._watched = time.monotonic()
+        self._history = collections.deque([(self._began, 0.0)], _RATE_SECONDS)
+        self._draining_since: float | None = None
+
+    @property
+    def ready(self) -> bool:
+        return self._crew.ready == self._size
+
+    @property
+    def drained(self) -> bool:
+        """Chunks that were on their way when draining began get a moment to arrive."""
+        since = self._draining_since
+        return bool(
+            since and time.monotonic() > since + _SETTLING_SECONDS and self._service.is_idle
+        )
+
+    def handle_signals(self, stop: Collection[int], heard: list[int]) -> None:
+        """Those in `stop` are appended to `heard`. The others that a job gets do no harm."""
+
+        def on_signal(number: int, _: object) -> None:
+            if number == signal.SIGTERM:
+                self._crew.note_termination()
+            if number in stop:
+                heard.append(number)
+
+        for number in {signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, *stop}:
+            signal.signal(number, on_signal)
+
+    def step(self) -> None:
+        """Handles what has happened, waiting a moment if nothing has."""
+        service, period = self._service, _TICK_SECONDS
+        if service.timeouts:
+            period = min(period, max(0.001, min(service.timeouts.values()) / 10))
+        readable = dict(self._poller.poll(int(1000 * period)))
+        now = time.monotonic()
+        if self._port in readable:
+            for route, *frames in sockets.waiting(self._port):
+                self._from_trainer(route.bytes, frames, now)
+        for news in self._crew.events(readable):
+            if type(news) is Lost:
+                self._note_restart(news)
+            service.hear(news, now)
+        if self._key and self._zap in readable:
+            sockets.answer_zap(self._zap, self._key)
+        if now >= self._watched + period:
+            # A longer gap is time in which this process, and so the whole job, was suspended.
+            seconds, self._watched = min(now - self._watched, 2 * period), now
+            for lost in self._crew.watch(seconds):
+                self._note_restart(lost)
+                service.hear(lost, now)
+        if now >= self._ticked + _TICK_SECONDS:
+            self._tick(now)
+
+    def drain(self) -> None:
+        if self._draining_since is None:
+            self._draining_since = time.monotonic()
+            self._tell_trainers()
+
+    def close(self) -> None:
+        self._crew.close()
+        self._zap.close()
+        self._port.close(10_000 if self.drained else 0)
+        self._context.term()
+
+    def report(self) -> dict[str, Any]:
+        """Safe to call from another thread."""
+        now, (then, samples), counts = time.monotonic(), self._history[0], self._service.counts
+        return {
+            "workers": self._crew.ready,
+            "busy": len(self._service.dealer.running),
+            "queued": self._service.queued,
+            "trainers": len(self._trainers),
+            "draining": self._draining_since is not None,
+            "samples_per_second": (counts["samples"] - samples) / max(now - then, 1e-3),
+            "uptime_seconds": now - self._began,
+            **counts,
+        }
+
+    def _bind(self, listen: Address) -> Address:
+        assert self._key
+        sockets.secure_server(self._port, self._key)
+        try:
+            # IPv4 first: that is where most trainers look for `localhost`.
+            endpoint = min(addresses.resolve(listen), key=lambda each: each.ipv6)
+            self._port.ipv6 = endpoint.ipv6
+            self._port.bind(f"tcp://{endpoint}")
+        except (zmq.ZMQError, ValueError) as error:
+            self._context.destroy(0)
+            cause = os.strerror(error.errno or 0) if isinstance(error, zmq.ZMQError) else error
+            raise FleetError(f"cannot listen on {listen}: {cause}.") from None
+        bound = self._port.get_string(zmq.LAST_ENDPOINT)
+        return listen._replace(port=int(bound.rpartition(":")[2]))
+
+    def _from_trainer(self, route: bytes, frames: list[Any], now: float) -> None:
+        name = route[:SESSION_NAME_BYTES]
+        try:
+            message, trainer = (
+                messages.decode(frames, self._memory.trainer),
+                self._trainers.get(name),
+            )
+            if type(message) is Hello:
+                if message.trainer and not trainer:
+                    self._trainers[name] = self._service.admit(route)
+                self._reply(route, self._roster())
+            elif trainer is None:
+                raise ProtocolError("this trainer has not said hello, or was taken for dead")
+            else:
+                self._service.receive(trainer, message, route, now)
+        except (ProtocolError, MemoryError, LookupError) as error:
+            # The trainer then starts afresh, and the others are not affected.
+            log.warning("refused a message: %s", error)
+            self._reply(route, Refused(str(error)))
+
+    def _note_restart(self, lost: Lost) -> None:
+        """Before the reply that tells of its chunk, so that the trainer's counts agree."""
+        if lost.worker not in self._lost:
+            log.warning("restarting a worker: %s", lost.cause)
+            self._service.counts["restarts"] += 1
+            self._tell_trainers()
+        (self._lost.discard if lost.dead else self._lost.add)(lost.worker)
+
+    def _reply(self, route: bytes, message: Message) -> bool:
+        return sockets.send(self._port, message, route)
+
+    def _roster(self) -> Roster:
+        workers = self._size if self._draining_since is None else 0
+        python, restarts = platform.python_version(), int(self._service.counts["restarts"])
+        return Roster(
+            self._name, workers, python, _torch(), self._restricted, restarts, self.report()
+        )
+
+    def _tell_trainers(self) -> None:
+        """A send that fails is also the only sign that a trainer has gone."""
+        roster = self._roster()
+        for name, trainer in list(self._trainers.items()):
+            if not self._reply(trainer.route, roster):
+                self._service.dismiss(self._trainers.pop(name), time.monotonic())
+
+    def _tick(self, now: float) -> None:
+        if int(now) != int(self._ticked):
+            self._tell_trainers()
+            self._history.append((now, self._service.counts["samples"]))
+            self._memory.arena.trim(now)
+        self._ticked = now
+        self._service.tick(now)
+
+
+@functools.cache
+def _torch() -> str:
+    return importlib.metadata.version("torch")

@@ -1,0 +1,260 @@
+"""A node without its sockets and processes: it takes messages and reports, and carries them on.
+
+It opens no payload, and reads no sample. `workers=0` runs the same service in the trainer.
+"""
+
+import itertools
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from ...protocol import messages
+from ...protocol.errors import ProtocolError
+from ...protocol.messages import NOWHERE, TIMEOUT, UNLOADABLE, Begun, Cancel, Drop, Message
+from ..evaluate import tickets
+from ..evaluate.tickets import MOST_DROPS, PART_BITS, Report, Ticket
+from ..processes.crew import Lost
+from .chunks import Chunk, Memory, Part
+from .dealer import Abort, Dealer, Finish, Group, Turns, Undo
+
+log = logging.getLogger("lossfleet")
+
+COUNTERS = {
+    "chunks": "Chunks that workers have finished.",
+    "samples": "Samples that workers have run.",
+    "restarts": "Workers that were replaced.",
+    "bytes_received": "Bytes of payload from trainers.",
+    "bytes_sent": "Bytes of payload to trainers.",
+    "compute_seconds": "Seconds that workers have spent on chunks.",
+}
+
+
+class Workers(Protocol):
+    def send(self, worker: int, ticket: Ticket) -> None: ...
+
+    def read(self, worker: int, into: Any) -> None: ...
+
+    def cancel(self, worker: int) -> None: ...
+
+
+@dataclass(eq=False)
+class Trainer(Turns):
+    number: int = 0
+    route: bytes = b""
+    parts: dict[int, Part] = field(default_factory=dict)
+    chunks: dict[int, Chunk] = field(default_factory=dict)
+    early: list[Chunk] = field(default_factory=list)  # a part is still on another connection
+    released: list[int] = field(default_factory=list)  # and the trainer has not been told
+
+
+@dataclass
+class _Worker:
+    drops: list[tuple[Trainer, Part]] = field(default_factory=list)
+    dropping: int = 0  # how many of them its ticket has
+    drops_are_old: bool = False
+    retired: bool = False
+
+
+class Service:
+    """`reply` sends a message on a route."""
+
+    def __init__(
+        self, memory: Memory, workers: Workers, size: int, reply: Callable[[bytes, Message], object]
+    ) -> None:
+        self.counts: dict[str, float] = dict.fromkeys(COUNTERS, 0)
+        self.trainers: set[Trainer] = set()
+        self.dealer = Dealer(size)
+        self.timeouts: dict[Chunk, float] = {}
+        self._memory, self._crew, self._reply = memory, workers, reply
+        self._workers: dict[int, _Worker] = {}
+        self._numbers = itertools.count(1)
+        self._trainer_numbers = itertools.count(1)
+
+    @property
+    def queued(self) -> int:
+        """Chunks that wait for a worker. Safe to read from another thread."""
+        trainers = self.trainers.copy()
+        return sum(len(each) for trainer in trainers for each in list(trainer.waiting.values()))
+
+    @property
+    def is_idle(self) -> bool:
+        return not any(trainer.chunks for trainer in self.trainers)
+
+    def admit(self, route: bytes) -> Trainer:
+        trainer = Trainer(number=next(self._trainer_numbers), route=route)
+        self.trainers.add(trainer)
+        return trainer
+
+    def dismiss(self, trainer: Trainer, now: float) -> None:
+        self.trainers.remove(trainer)
+        for chunk in list(trainer.chunks):
+            self.receive(trainer, Cancel(chunk), trainer.route, now)
+        self._forget(trainer, list(trainer.parts))
+
+    def receive(self, trainer: Trainer, message: Message, route: bytes, now: float) -> None:
+        if type(message) is messages.Chunk:
+            self._on_chunk(trainer, message, route, now)
+        elif type(message) is Drop:
+            self._forget(trainer, message.ids)
+        elif type(message) is not Cancel:
+            raise ProtocolError(f"a trainer does not send {type(message).__name__}")
+        elif chunk := trainer.chunks.get(message.id):
+            trainer.early = [each for each in trainer.early if each is not chunk]
+            self.dealer.cancel(chunk)
+        self._advance(now)
+
+    def hear(self, news: Report | Lost, now: float) -> None:
+        if isinstance(news, Lost):
+            self._on_lost(news, now)
+        else:
+            self._on_report(news, now)
+        self._advance(now)
+
+    def tick(self, now: float, patient: bool = True) -> None:
+        """While calls run, tickets and replies carry the news of dropped parts for free."""
+        self.dealer.time_passed(now)
+        self._advance(now)
+        for number, worker in self._workers.items():
+            if (
+                worker.drops
+                and number in self.dealer.idle
+                and (worker.drops_are_old or not patient)
+            ):
+                del self.dealer.idle[number]
+                self._send(number, 0, 0, 0, 0, 0, NOWHERE)
+            worker.drops_are_old = bool(worker.drops)
+        for trainer in self.trainers:
+            if trainer.released:
+                released, trainer.released = trainer.released, []
+                self._reply(trainer.route, Drop(released))
+
+    def _on_chunk(
+        self, trainer: Trainer, message: messages.Chunk, route: bytes, now: float
+    ) -> None:
+        self.counts["bytes_received"] += sum(map(len, [*message.inputs, *message.parts.values()]))
+        for number, array in message.parts.items():
+            trainer.parts[number] = Part(number, self._memory.share(array))
+        self._forget(trainer, message.drops)
+        chunk = trainer.chunks[message.id] = Chunk(message, trainer, route, self._memory, now)
+        chunks, trainer.early = [*trainer.early, chunk], []
+        for chunk in chunks:
+            if all(map(trainer.parts.__contains__, chunk.message.needs)):
+                self._start(trainer, chunk, now)
+            else:
+                trainer.early.append(chunk)
+
+    def _start(self, trainer: Trainer, chunk: Chunk, now: float) -> None:
+        message, homes = chunk.message, list[tuple[int, int, int]]()
+        if message.follows:
+            inputs, homes = trainer.parts[message.graphs].kept[message.follows]
+            chunk.inputs = inputs + chunk.inputs
+        parts = [trainer.parts[number] for number in message.needs]
+        chunk.publish(trainer.number, parts, next(self._numbers))
+        if message.timeout:
+            self.timeouts[chunk] = message.timeout
+        self.dealer.add(chunk, homes, now)
+
+    def _forget(self, trainer: Trainer, parts: list[int]) -> None:
+        for number in parts:
+            if part := trainer.parts.pop(number, None):
+                for holder in part.holders:
+                    self._workers[holder].drops.append((trainer, part))
+                if not part.holders:
+                    trainer.released.append(number)
+
+    def _let_go(self, worker: int, drops: list[tuple[Trainer, Part]]) -> None:
+        for trainer, part in drops:
+            part.holders.remove(worker)
+            if not part.holders:
+                trainer.released.append(part.id)
+
+    def _on_report(self, report: Report, now: float) -> None:
+        number, dealer = report.worker, self.dealer
+        if report.event == tickets.READY:
+            self._workers[number] = _Worker()
+        if (worker := self._workers[number]).dropping:
+            self._let_go(number, worker.drops[: worker.dropping])
+            worker.drops, worker.dropping = worker.drops[worker.dropping :], 0
+        if (group := dealer.running.get(number)) and report.event == tickets.RETURNED:
+            dealer.group_returned(number, now)
+        elif group:
+            chunk: Any = group.chunk
+            if not chunk.over:
+                if report.recorded:
+                    self._crew.read(number, chunk.room_for_records(group, report.recorded))
+                chunk.merge(group)
+            self.counts["samples"] += report.ran
+            self.counts["compute_seconds"] += report.seconds
+            timing = report.ran, report.seconds, report.squares
+            dealer.group_finished(number, timing, report.failed_at, now)
+        if report.event != tickets.EXHAUSTED:
+            dealer.worker_free(number)
+
+    def _on_lost(self, lost: Lost, now: float) -> None:
+        number, fault, cause = lost.worker, lost.fault, lost.cause
+        if not (worker := self._workers[number]).retired:
+            worker.retired = True
+            group: Any = self.dealer.running.get(number)
+            if fault == TIMEOUT and group and lost.limit != group.chunk.message.timeout:
+                fault, cause = UNLOADABLE, f"loading had not ended after {lost.limit:g} seconds."
+            self.dealer.worker_lost(number, lost.doing, fault, cause, now)
+        if lost.dead:
+            self._let_go(number, self._workers.pop(number).drops)
+            for trainer in self.trainers:
+                for part in trainer.parts.values():
+                    part.holders.discard(number)
+
+    def _advance(self, now: float) -> None:
+        instructions = self.dealer.instructions
+        while instructions:
+            instruction = instructions.popleft()
+            subject: Any = instruction[0]
+            if type(instruction) is Undo:
+                subject.chunk.undo(subject)
+            elif type(instruction) is Abort:
+                self._crew.cancel(subject.worker)
+            elif type(instruction) is Finish:
+                self._finish(subject.trainer, subject, now)
+            else:
+                self.timeouts.pop(subject, None)
+                if subject.trainer.chunks.pop(subject.message.id, None):
+                    subject.trainer.released.append(subject.message.id)
+                subject.release()
+        while group := self.dealer.next_group(now):
+            self._deal(group)
+
+    def _finish(self, trainer: Trainer, chunk: Chunk, now: float) -> None:
+        message = chunk.message
+        if message.graphs and not message.follows and chunk.failed_at == float("inf"):
+            homes = [(group.start, group.stop, group.worker) for group in chunk.finished]
+            trainer.parts[message.graphs].kept[message.id] = chunk.inputs, sorted(homes)
+        if not chunk.running:
+            # The reply can say so itself.
+            trainer.released.append(trainer.chunks.pop(message.id).message.id)
+        released, trainer.released = trainer.released, []
+        reply = chunk.reply(released, now)
+        self._reply(chunk.route, reply)
+        self.counts["chunks"] += 1
+        sent = *reply.results, *reply.records, *(piece for _, piece in reply.sum)
+        self.counts["bytes_sent"] += sum(map(len, sent))
+
+    def _deal(self, group: Group) -> None:
+        chunk: Any = group.chunk
+        worker = group.worker
+        if worker not in chunk.visited:
+            if chunk.message.more and not chunk.visited:
+                self._reply(chunk.route, Begun(chunk.message.id))
+            chunk.visited.add(worker)
+            for part in chunk.parts:
+                part.holders.add(worker)
+        place = chunk.manifest.place
+        self._send(worker, chunk.number, *place, group.start, group.stop, chunk.sum_for(group))
+
+    def _send(self, number: int, *fields: int) -> None:
+        worker, drops = self._workers[number], tuple[int, ...]()
+        if worker.drops:
+            listed = worker.drops[:MOST_DROPS]
+            drops = tuple(trainer.number << PART_BITS | part.id for trainer, part in listed)
+            worker.dropping, worker.drops_are_old = len(drops), len(worker.drops) > len(drops)
+        self._crew.send(number, Ticket._make((next(self._numbers), *fields, drops)))

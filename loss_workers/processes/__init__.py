@@ -1,0 +1,1 @@
+"""Forks, watches and replaces a node's workers."""

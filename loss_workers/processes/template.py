@@ -1,0 +1,167 @@
+"""The process that forks a node's workers, ends them when told, and says how each one died.
+
+It imports torch once and never computes, so a fork takes milliseconds, shares its pages, and meets
+no thread pool. It has one thread and no ZeroMQ context.
+"""
+
+import contextlib
+import gc
+import importlib
+import os
+import select
+import signal
+import socket
+import sys
+import time
+import traceback
+from collections.abc import Iterator
+from typing import Any, NoReturn
+
+from ...protocol import system
+from ..evaluate.tickets import CONTINUED, EXITED, FORKED, REPORT, STOPPED, Report
+from . import child_processes, orders
+from .orders import FAREWELL_SECONDS, Fork, Setup
+
+# It loads torch, which the template must not do while its node may already be gone.
+_WORKER = f"{__package__}.worker"
+
+
+class _Template:
+    def __init__(self, setup: Setup, channel: socket.socket) -> None:
+        self._setup, self._channel = setup, channel
+        self._workers: dict[int, int] = {}  # by process id
+        self._woken, self._waker = os.pipe()
+        os.set_blocking(self._waker, False)
+        signal.set_wakeup_fd(self._waker, warn_on_full_buffer=False)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        system.adopt_orphans()
+
+    def run(self) -> None:
+        poll = select.poll()
+        for source in (self._channel, self._woken):
+            poll.register(source, select.POLLIN)
+        while True:
+            readable = dict(poll.poll())
+            if self._woken in readable:
+                os.read(self._woken, 4096)
+                self._reap()
+            if self._channel.fileno() in readable:
+                if (order := orders.receive(self._channel)) is None:
+                    return
+                if isinstance(order, Fork):
+                    self._fork(order)
+                else:
+                    self._end([pid for pid, each in self._workers.items() if each == order.worker])
+
+    def dismiss(self) -> None:
+        for pid in self._workers:
+            os.kill(pid, signal.SIGHUP)
+        deadline = time.monotonic() + FAREWELL_SECONDS
+        while self._workers and time.monotonic() < deadline:
+            self._reap()
+            time.sleep(0.002)
+        self._end(list(self._workers))
+        for pid in self._workers:
+            os.waitpid(pid, 0)
+
+    def _fork(self, order: Fork) -> None:
+        parent = os.getpid()
+        if (pid := os.fork()) == 0:
+            self._become_worker(order, parent)
+        os.close(order.tickets)
+        os.close(order.mailbox)
+        self._workers[pid] = order.worker
+        self._report(Report(FORKED, order.worker, pid))
+
+    def _become_worker(self, order: Fork, parent: int) -> NoReturn:
+        code = 1
+        try:
+            child_processes.begin_family()
+            system.die_with_parent(parent)
+            signal.set_wakeup_fd(-1)
+            for number in (signal.SIGCHLD, signal.SIGINT):
+                signal.signal(number, signal.SIG_DFL)
+            self._channel.close()
+            os.close(self._woken)
+            os.close(self._waker)
+            for descriptor in (order.tickets, order.mailbox):
+                os.set_inheritable(descriptor, False)
+            importlib.import_module(_WORKER).work(self._setup, order)
+            code = 0
+        except BaseException:
+            traceback.print_exc()
+        finally:
+            os._exit(code)
+
+    def _report(self, report: Report) -> None:
+        with contextlib.suppress(BrokenPipeError):
+            os.write(self._setup.reports, REPORT.pack(*report))
+
+    def _end(self, pids: list[int]) -> None:
+        if pids:
+            child_processes.end_families(pids, self._workers.keys() - pids)
+
+    def _reap(self) -> None:
+        """Adopted orphans are only buried."""
+        dead = {}
+        with contextlib.suppress(ChildProcessError):
+            while (news := os.waitpid(-1, os.WNOHANG | os.WUNTRACED | os.WCONTINUED))[0]:
+                pid, status = news
+                if pid not in self._workers:
+                    continue
+                if os.WIFSTOPPED(status) or os.WIFCONTINUED(status):
+                    event = STOPPED if os.WIFSTOPPED(status) else CONTINUED
+                    self._report(Report(event, self._workers[pid]))
+                else:
+                    code = os.waitstatus_to_exitcode(status)
+                    dead[pid] = Report(EXITED, self._workers.pop(pid), code)
+        # First, since a forked child of a worker could still write to the shared memory.
+        self._end(list(dead))
+        for report in dead.values():
+            self._report(report)
+
+
+@contextlib.contextmanager
+def _watching(node: int) -> Iterator[None]:
+    """Importing torch from a cold network disk can outlast the node by a minute."""
+    signal.signal(signal.SIGALRM, lambda *_: os.getppid() == node or os._exit(0))
+    signal.siginterrupt(signal.SIGALRM, False)
+    signal.setitimer(signal.ITIMER_REAL, 0.1, 0.1)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+
+
+def main(fields: list[Any]) -> NoReturn:
+    system.fill_standard_descriptors()
+    setup = Setup(*fields)
+    channel = socket.socket(fileno=setup.orders)
+    for descriptor in (setup.orders, setup.reports, setup.memory, setup.trainer_memory):
+        if descriptor is not None:
+            os.set_inheritable(descriptor, False)
+    # A job's scheduler signals every process; the node decides when the work is over. Not SIG_IGN:
+    # the programs that a sample starts would inherit that.
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1):
+        signal.signal(number, lambda *_: None)
+    template = None
+    try:
+        # On macOS, autograd's first run loads Metal, which aborts in a child that was forked after
+        # torch's frameworks were. There each worker imports torch for itself.
+        if sys.platform != "darwin":
+            gc.disable()
+            with _watching(setup.node):
+                importlib.import_module(_WORKER)
+            # A collection would otherwise touch, and so copy, every page of the template.
+            gc.freeze()
+            gc.enable()
+        template = _Template(setup, channel)
+        template.run()
+    except Exception as error:
+        with contextlib.suppress(OSError):
+            channel.sendall(traceback.format_exception_only(error)[-1].strip()[:2000].encode())
+    finally:
+        if template:
+            template.dismiss()
+    os._exit(0)

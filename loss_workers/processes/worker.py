@@ -1,0 +1,88 @@
+"""A worker's process: it reads a ticket, has it evaluated, and reports."""
+
+import contextlib
+import faulthandler
+import functools
+import io
+import os
+import signal
+import sys
+import time
+
+import torch
+
+from ...protocol import seeding, system
+from ...protocol.memory import NODE, TRAINER, Machine, SharedFile
+from ..evaluate.evaluator import Evaluator
+from ..evaluate.session import Process
+from ..evaluate.tickets import READY, REPORT, Board, Dismissed, Report, Ticket
+from .orders import Fork, Setup
+
+# A scheduler signals a job's processes one after another.
+_SAME_SIGNAL_SECONDS = 0.5
+
+
+def work(setup: Setup, fork: Fork) -> None:
+    def dismiss(*_: object) -> None:
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)
+        raise Dismissed
+
+    if sys.stderr:
+        # The trainer learns the signal, but only the worker can show the line.
+        faulthandler.enable(all_threads=False)
+    torch.set_num_threads(setup.threads)
+    seeding.seed(int.from_bytes(os.urandom(8)), 0, 0)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(line_buffering=True)
+    trainer = None if setup.trainer_memory is None else SharedFile(setup.trainer_memory, TRAINER)
+    memory = Machine(SharedFile(setup.memory, NODE), trainer)
+    board = Board(memory.window(fork.board, Board.SIZE))
+    _handle_termination(board)
+    mailbox = open(fork.mailbox, "wb")  # noqa: SIM115
+    evaluator = Evaluator(fork.worker, memory, board, mailbox, Process(setup.only, inline=False))
+    with contextlib.suppress(Dismissed):
+        signal.signal(signal.SIGHUP, dismiss)
+        _serve(setup, fork, evaluator)
+    evaluator.close()
+    _flush()
+
+
+def _serve(setup: Setup, fork: Fork, evaluator: Evaluator) -> None:
+    # A ticket is one atomic write, and the next comes only after its report.
+    wait = functools.partial(os.read, fork.tickets, 512)
+    next_ticket = system.on_own_core(wait, fork.seat, setup.workers)
+    system.wake_gently()
+    os.write(setup.reports, REPORT.pack(*Report(READY, fork.worker)))
+    while data := next_ticket():
+        report = evaluator.run(Ticket.unpack(data))
+        _flush()
+        os.write(setup.reports, REPORT.pack(*report))
+
+
+def _handle_termination(board: Board) -> None:
+    """SIGTERM to the whole node drains it. To this worker alone, it is a death like any other."""
+
+    def on_signal(*_: object) -> None:
+        now = time.monotonic()
+        while board.terminated < now - 10 * _SAME_SIGNAL_SECONDS:
+            if time.monotonic() > now + _SAME_SIGNAL_SECONDS:
+                restore()
+                signal.raise_signal(signal.SIGTERM)
+            time.sleep(0.01)
+
+    def restore() -> None:
+        for number in (signal.SIGTERM, signal.SIGUSR1):
+            signal.signal(number, signal.SIG_DFL)
+
+    signal.signal(signal.SIGTERM, on_signal)
+    os.register_at_fork(after_in_child=restore)
+
+
+def _flush() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        try:  # noqa: SIM105
+            stream.flush()
+        except (OSError, ValueError, AttributeError):
+            pass
+    # What a solver prints from C would otherwise be lost in its buffer.
+    system.libc.fflush(None)

@@ -1,0 +1,36 @@
+"""How long a function's samples take on one node. A chunk brings this along, and its reply adds."""
+
+import math
+from dataclasses import dataclass
+
+# How many of the earlier samples an estimate rests on.
+_MEMORY = 48
+
+
+@dataclass(slots=True)
+class Cost:
+    weight: float = 0.0
+    seconds: float = 0.0
+    squares: float = 0.0
+    # Timed on workers that ran the function for the first time, and perhaps compiled it.
+    provisional: bool = True
+
+    @property
+    def mean(self) -> float:
+        return self.seconds / self.weight
+
+    @property
+    def spread(self) -> float:
+        """The standard deviation over the mean."""
+        return math.sqrt(max(0.0, self.squares / self.weight / self.mean**2 - 1))
+
+    def observe(self, count: int, seconds: float, squares: float, first_run: bool) -> None:
+        """`first_run`: nothing was known when these samples were handed out."""
+        if count <= 0 or not 1e-9 < seconds < 1e9 or (first_run and not self.provisional):
+            return
+        kept = min(1.0, _MEMORY / self.weight) if self.weight else 0.0
+        if self.provisional and not first_run:
+            kept, self.provisional = 0.0, False
+        self.weight = self.weight * kept + count
+        self.seconds = self.seconds * kept + seconds
+        self.squares = self.squares * kept + min(seconds**2, squares)
