@@ -55,7 +55,8 @@ class Sample:
 
     def tree(self, tree: Tree) -> Tree:
         """A list argument's own tree for this sample; any other tree as it is."""
-        return self._item.trees[tree[1]] if type(tree) is list and tree[0] == ITEM else tree
+        is_item = type(tree) is list and tree[0] == ITEM
+        return trees.spelled_out(self._item.trees[tree[1]], {}) if is_item else tree
 
     def keys(self, tree: Tree) -> Iterator[str]:
         for leaf in trees.leaves(tree):

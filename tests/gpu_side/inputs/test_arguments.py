@@ -224,3 +224,45 @@ def test_a_dict_class_with_its_own_constructor_splits_into_plain_dicts(fleet, cl
         {"x": 1, "y": 3},
         {"x": 2, "y": 4},
     ]
+
+
+def doubled(levels, inner):
+    for _ in range(levels):
+        inner = (inner, inner)
+    return inner
+
+
+def test_a_container_that_stands_twice_travels_once_both_ways(fleet):
+    def unwrap(tree, shared):
+        for _ in range(60):
+            tree, shared = tree[1], shared[0]
+        return doubled(60, [tree, shared])
+
+    (found,) = fleet.map(unwrap, [doubled(60, 1)], shared=doubled(60, 2))
+    for _ in range(60):
+        assert found[0] is found[1]
+        found = found[1]
+    assert found == [1, 2]
+
+
+def test_a_list_that_stands_twice_is_one_list_and_its_returned_gradients_add_up(fleet):
+    def fn(sample):
+        assert sample[0] is sample[1]
+        return 0.0, [[torch.tensor(2.0)], [torch.tensor(3.0)]]
+
+    x = torch.ones((), requires_grad=True)
+    fleet.loss(fn, grad="returned")([2 * [[x]]]).backward()
+    assert x.grad == 5
+
+
+def test_a_layer_may_return_one_container_twice(fleet):
+    def fn(row):
+        inner = [row.sin()]
+        return inner, inner if row[0] else [row.cos()]
+
+    for x in (torch.ones(3, 2), torch.eye(2)):
+        (first,), (second,) = fleet.layer(fn)(x.requires_grad_())
+        expected = torch.stack([fn(row)[0][0] + 2 * fn(row)[1][0] for row in x])
+        found = first + 2 * second
+        gradients = [torch.autograd.grad(each.sum(), x) for each in (found, expected)]
+        torch.testing.assert_close((found, gradients[0]), (expected, gradients[1]))
