@@ -14,7 +14,7 @@ from ..protocol.keys import Key
 from .client.discovery import Finder
 from .client.remote import RemoteTransport
 from .client.thread import Thread
-from .fleet import Fleet
+from .fleet import Fleet, Function
 from .options import check_count
 
 
@@ -23,6 +23,7 @@ def connect(
     key_file: str | os.PathLike[str] | None = None,
     wait: float = 30.0,
     retries: int = 2,
+    initializer: Function | None = None,
 ) -> Fleet:
     """A fleet of ``lossfleet serve`` nodes. It returns once one of them has answered.
 
@@ -34,6 +35,7 @@ def connect(
         key_file: by default ``LOSSFLEET_KEY_FILE``, else ``lossfleet/key`` in your config folder.
         wait: the most seconds to spend with no node reachable, now or during a call.
         retries: how often a sample runs again after it has killed its worker.
+        initializer: as for :class:`Fleet`. Its effects reach other trainers that use the nodes.
 
     Raises:
         ConnectError: no node answered in time.
@@ -49,17 +51,19 @@ def connect(
     except ValueError as error:
         names = ", ".join(map(parsing.describe, sources))
         raise AuthenticationError(f"cannot connect to {names}: {error}") from None
-    return reach(sources, key, wait, check_count("retries", retries, 0))
+    return reach(sources, key, wait, check_count("retries", retries, 0), initializer)
 
 
-def reach(finders: Sequence[Finder], key: Key, wait: float, retries: int) -> Fleet:
+def reach(
+    finders: Sequence[Finder], key: Key, wait: float, retries: int, initializer: Function | None
+) -> Fleet:
     made: list[RemoteTransport] = []
 
     def transport(poller: zmq.Poller) -> RemoteTransport:
         made.append(RemoteTransport(poller, finders, key, wait))
         return made[0]
 
-    fleet = Fleet.__new__(Fleet)._adopt(Thread(transport, None), retries)
+    fleet = Fleet.__new__(Fleet)._adopt(Thread(transport, None), retries, initializer)
     try:
         made[0].settled.wait()
         if made[0].failure:

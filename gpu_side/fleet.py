@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Self, TypeVar
@@ -36,6 +37,8 @@ class Fleet:
             but timeouts and crash handling do not.
         threads: compute threads in each worker.
         retries: how often a sample runs again after it has killed its worker.
+        initializer: a callable, ``"package.module:name"``, or the name of a module to import. It
+            runs once in each worker, replacements included, before this fleet's code is loaded.
 
     Example::
 
@@ -47,22 +50,38 @@ class Fleet:
     # A fleet that came out of a pickle has none.
     _client: Client | None = None
 
-    def __init__(self, workers: int | None = None, *, threads: int = 1, retries: int = 2) -> None:
+    def __init__(
+        self,
+        workers: int | None = None,
+        *,
+        threads: int = 1,
+        retries: int = 2,
+        initializer: Function | None = None,
+    ) -> None:
         threads, retries = check_count("threads", threads, 1), check_count("retries", retries, 0)
         count = default_workers(threads) if workers is None else check_count("workers", workers, 0)
         if count == 0:
             from .client.inline import Inline
 
-            self._adopt(Inline(threads), retries)
+            self._adopt(Inline(threads), retries, initializer)
             return
         system.fill_standard_descriptors()
         arena = Arena(TRAINER)
-        self._adopt(
-            Thread(lambda poller: LocalTransport(poller, count, threads, arena), arena), retries
-        )
+        driver = Thread(lambda poller: LocalTransport(poller, count, threads, arena), arena)
+        self._adopt(driver, retries, initializer)
 
-    def _adopt(self, driver: Driver, retries: int) -> Self:
+    def _adopt(self, driver: Driver, retries: int, initializer: Function | None) -> Self:
         self._client = Client(driver, retries)
+        try:
+            if initializer is not None:
+                if not (isinstance(initializer, str) and re.fullmatch(r"\w+(\.\w+)*", initializer)):
+                    check_function("initializer", initializer)
+                handle = make_handle(driver.store, initializer, factory=True, initializer=True)
+                driver.store.initializer = handle
+                self._client.at_close.append(handle.close)
+        except BaseException:
+            self.close()
+            raise
         return self
 
     @property

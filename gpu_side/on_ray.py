@@ -13,7 +13,7 @@ from typing import Any
 from ..protocol import addresses, keys
 from ..protocol.addresses import Address
 from .connect import reach
-from .fleet import Fleet
+from .fleet import Fleet, Function
 from .options import check_count
 
 # Ray may have to start machines first.
@@ -24,7 +24,7 @@ _SERVE = (
 )
 
 
-def launch_on_ray(nodes: int, workers: int) -> Fleet:
+def launch_on_ray(nodes: int, workers: int, *, initializer: Function | None = None) -> Fleet:
     """A fleet of new nodes on a Ray cluster, which end when it closes.
 
     It uses the cluster of ``ray.init()``, and calls that itself if you have not. Each node reserves
@@ -34,6 +34,7 @@ def launch_on_ray(nodes: int, workers: int) -> Fleet:
     Args:
         nodes: how many nodes.
         workers: workers in each node.
+        initializer: as for :class:`Fleet`.
     """
     nodes, workers = check_count("nodes", nodes, 1), check_count("workers", workers, 1)
     try:
@@ -55,7 +56,7 @@ def launch_on_ray(nodes: int, workers: int) -> Fleet:
         keeper: Any = actor(_keeper())
         placed = _Placed([keeper.remote(text, workers) for _ in range(nodes)], workers)
         ending.callback(placed.end)
-        fleet = reach([placed], key, _WAIT_SECONDS, retries=2)
+        fleet = reach([placed], key, _WAIT_SECONDS, retries=2, initializer=initializer)
         fleet._running().at_close.append(ending.pop_all().close)
     # The rest join by themselves; waiting a little only spares the first call a slow start.
     deadline = time.monotonic() + 20

@@ -32,6 +32,21 @@ class SampleTimeoutError(SampleError):
     """The sample ran for longer than ``timeout``."""
 
 
+def warning_error(category: type[Warning]) -> type[SampleError]:
+    """For a sample that a warning ended, so that ``except`` with the warning's class catches it."""
+
+    def reduce(error: SampleError) -> tuple[Any, ...]:
+        _, arguments, *rest = SampleError.__reduce__(error)
+        return _copy_warning_error, (category, *arguments), *rest
+
+    members = {"__module__": "lossfleet", "__reduce__": reduce, "__str__": SampleError.__str__}
+    return type(SampleError.__name__, (SampleError, category), members)
+
+
+def _copy_warning_error(category: type[Warning], *arguments: Any) -> SampleError:
+    return warning_error(category)(*arguments)
+
+
 class ConnectError(FleetError):
     """No node could be reached. Names each address and its cause."""
 

@@ -18,6 +18,9 @@ from typing import Any
 
 from .trees import Tree
 
+# With `workers=0`, they lie in one process with the classes that they mirror.
+CLASSES: weakref.WeakSet[type] = weakref.WeakSet()
+
 
 class Mirrors:
     """One trainer's modules and classes."""
@@ -155,6 +158,7 @@ def own_class(identity: str, make: Callable[..., type], arguments: tuple[Any, ..
     cls = classes.get(identity)
     if cls is None:
         cls = classes[identity] = make(*arguments)
+        CLASSES.add(cls)
     return cls
 
 

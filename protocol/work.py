@@ -101,6 +101,7 @@ class Constant(NamedTuple):
     places: Places
     bundles: list[int]
     factory: bool
+    initializer: bool  # a factory with no value; its tree may be the name of a module
 
 
 class Item(NamedTuple):
@@ -129,7 +130,7 @@ SPARSE_GRADIENTS = "sparse"  # [indices, values] by key, for shared tensors
 REACHED = "reached"  # those of `CallSpec.computed` that the output depends on
 REDONE = "redone"  # by key, the differentiable outputs that a derivative had to compute again
 BUFFERS = "buffers"  # what sample 0 left: [key, array], or [[module, name], array] if rebound
-FAILURE = "failure"  # [how, text]
+FAILURE = "failure"  # [how, text]; if a warning was raised, `how` goes on with its classes
 WARNINGS = "warnings"  # [its classes, text, file, line] for each
 
 

@@ -5,7 +5,6 @@ import contextlib
 import os
 import threading
 import time
-import warnings
 from collections.abc import Collection, Iterator
 from typing import Any
 
@@ -17,7 +16,7 @@ from ...loss_workers.evaluate.session import Process, Session
 from ...loss_workers.evaluate.tickets import Board, Report, Ticket
 from ...loss_workers.node.chunks import Memory
 from ...loss_workers.node.service import Service
-from ...protocol import seeding, settings, system
+from ...protocol import seeding, system
 from ...protocol.memory import NODE, Arena
 from ...protocol.messages import Cancel, Chunk, Drop, Message, Reply, Roster
 from ..inputs.buffer_pool import BufferPool
@@ -97,6 +96,7 @@ class Inline:
 
     def __init__(self, threads: int) -> None:
         self.store, self.statistics = Store(None, self._on_drop), Statistics()
+        self.store.is_local = True
         self.pool, self._threads = BufferPool(), threads
         self._dropped = collections.deque[int]()
         self._running, self._closed, self._pid = False, False, 0
@@ -104,7 +104,7 @@ class Inline:
     def take(self, request: Request) -> None:
         if request.done:
             return
-        with self._turn(), _like_a_worker(self._threads):
+        with self._turn(), _like_a_worker(self._transport.worker.process, self._threads):
             self._dispatcher.take(request)
             self._dispatcher.handle(self._transport.events())
             errors = self._transport.worker.evaluator.errors
@@ -176,12 +176,11 @@ def opened(handle: Handle, numpy: bool) -> Iterator[Any]:
 
 
 @contextlib.contextmanager
-def _like_a_worker(threads: int) -> Iterator[None]:
+def _like_a_worker(process: Process, threads: int) -> Iterator[None]:
     """Sets aside what the trainer has switched on around the call, and restores it after."""
     with contextlib.ExitStack() as stack:
-        stack.callback(settings.apply, settings.current())
+        stack.enter_context(process.settings.in_trainer())
         stack.enter_context(seeding.restored())
-        stack.enter_context(warnings.catch_warnings())
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.autocast("cpu", enabled=False))
         if torch._C._autograd._top_saved_tensors_default_hooks(False):

@@ -1,9 +1,10 @@
 """Words a sample's failure as the error that the user gets."""
 
 from ...protocol import work
-from ...protocol.errors import SampleError, SampleTimeoutError, WorkerCrashError
+from ...protocol.errors import SampleError, SampleTimeoutError, WorkerCrashError, warning_error
 from ...protocol.messages import CRASH, GONE, LOAD_CRASH, TIMEOUT, UNLOADABLE
 from ...protocol.work import LAYER, WORKER_HAS
+from ..inputs.user_warnings import categories
 from .request import Request
 from .scheduler import Failure
 
@@ -44,4 +45,5 @@ def error_for(failure: Failure, request: Request, node: str | None) -> SampleErr
             f"Fleet(workers=0) under a debugger{skip}.",
             index,
         )
-    return SampleError(f"{sample} failed{when}{where}: {text}", index)
+    kind = next(map(warning_error, categories(failure.how)), SampleError)
+    return kind(f"{sample} failed{when}{where}: {text}", index)

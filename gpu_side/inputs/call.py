@@ -75,6 +75,8 @@ def take_apart(
         # As keywords they follow `numpy=True`, and a new value does not reload the code.
         shared, fn = fn.keywords | keywords, fn.func
     capture, originals = Capture(store, plain=isinstance(fn, str)), list[Any]()
+    if store.initializer:
+        capture.leaf(store.initializer)
     call = Call(options, (fn, vjp), arguments, shared, capture, originals)
     for name, value in keywords.items():
         shape = value.shape if isinstance(value, (torch.Tensor, np.ndarray)) else ()
@@ -159,7 +161,7 @@ class Call:
             eps=options.eps,
             draws=options.draws,
             dtype=dtype_name(self.number_dtype),
-            settings=settings.current(local=self._store.arena is not None),
+            settings=settings.current(self._store.is_local),
         )
 
     def snapshot(self, values: Sequence[Any]) -> Snapshot:

@@ -10,9 +10,9 @@ from .snapshot import Snapshot
 from .specs import SHARED, as_sent, requires_grad, spec_of
 
 
-def make_handle(store: Store, value: Any, factory: bool) -> Handle:
+def make_handle(store: Store, value: Any, factory: bool, initializer: bool = False) -> Handle:
     capture = Capture(store, plain=True, files=store.arena is not None)
-    what = "the factory" if factory else "the shared value"
+    what = "the initializer" if initializer else "the factory" if factory else "the shared value"
     tree = capture.function(value, what) if factory else capture.tree(value, what)
     program = capture.program()
     if any(map(requires_grad, capture.tensors.values())):
@@ -31,7 +31,8 @@ def make_handle(store: Store, value: Any, factory: bool) -> Handle:
         snapshot.places,
         bundles,
         factory,
+        initializer,
     )
     inner = [part for handle in capture.handles.values() for part in handle.parts]
     needs = [*snapshot.bundles, *inner, *filter(None, [program])]
-    return Handle(store, [store.unique(constant), *needs], capture.classes)
+    return Handle(store, [store.unique(constant), *needs], [] if initializer else capture.classes)

@@ -32,6 +32,8 @@ class Store:
 
     def __init__(self, arena: Arena | None, on_drop: Callable[[int], object]) -> None:
         self.arena, self.on_drop = arena, on_drop
+        self.is_local = arena is not None  # the workers are on this machine
+        self.initializer: Any = None  # the handle that every call needs first
         self.ids = itertools.count(1)
         self._by_content: dict[bytes, weakref.ref[Part]] = {}
 

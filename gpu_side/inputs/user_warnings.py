@@ -7,6 +7,9 @@ from collections.abc import Iterable
 from types import FrameType, FunctionType
 from typing import Any
 
+from ...protocol import mirror
+from ...protocol.settings import class_name
+
 _NOT_THE_USER = (__name__.partition(".")[0], "torch")
 _SHOWN: dict[Any, Any] = {}
 
@@ -34,15 +37,23 @@ def relay(caught: Iterable[list[Any]]) -> None:
         warnings.warn_explicit(text, _category(ancestry), file, line, _module_of(file), _SHOWN)
 
 
+def categories(ancestry: str) -> list[type[Warning]]:
+    """Those of the named classes that are loaded here. A reply imports nothing."""
+    loaded: list[type[Warning]] = [Warning]
+    for category in loaded:
+        loaded += category.__subclasses__()
+    named = {
+        class_name(category): category for category in loaded if category not in mirror.CLASSES
+    }
+    return [named[name] for name in ancestry.split() if name in named]
+
+
 def _category(ancestry: str) -> type[Warning]:
-    """The nearest class that is loaded here and needs only a text. A reply imports nothing."""
-    for name in ancestry.split():
-        module, _, attribute = name.partition(":")
-        found = getattr(sys.modules.get(module), "__dict__", {}).get(attribute)
-        if isinstance(found, type) and issubclass(found, Warning):
-            methods = (getattr(found, method) for method in ("__new__", "__init__", "__str__"))
-            if FunctionType not in map(type, methods):
-                return found
+    """The nearest class that needs only a text."""
+    for found in categories(ancestry):
+        methods = (getattr(found, method) for method in ("__new__", "__init__", "__str__"))
+        if FunctionType not in map(type, methods):
+            return found
     return UserWarning
 
 

@@ -79,15 +79,16 @@ class Chunk:
 
     def load(self) -> None:
         session, call, values = self.session, self.call, self.values
-        settings.apply(call.settings)
+        session.process.settings.follow(call.settings)
         for handle in call.handles:
             session.handle(handle)
         bundles = self._bundles[: self._bundle_edges[1]]
         values.bind(bundles)
         # What fn derived under no_grad would cut the graph of the next call.
-        values.program.start_from((bundles, call.settings[0]))
+        values.program.start_from((bundles, call.settings[settings.GRAD]))
         if values.loaded is None:
             values.loaded = Loaded(session, values, call)
+            session.process.settings.follow(call.settings)
         else:
             # fn may have changed the last call's.
             for name, tree in self._containers.items():

@@ -7,6 +7,7 @@ from typing import Any, BinaryIO
 from ...protocol import work
 from ...protocol.memory import Machine
 from ...protocol.messages import RAISED, UNLOADABLE
+from ...protocol.settings import class_name
 from .chunk import Chunk
 from .group import Groups
 from .session import Process, Session
@@ -26,7 +27,6 @@ from .tracebacks import explain, with_versions
 from .writer import Mailbox, Writer
 
 _MOST_WARNINGS = 100
-_EVERY_WARNING = [("always", None, Warning, None, 0)]
 
 
 class Evaluator:
@@ -85,11 +85,7 @@ class Evaluator:
 
     def _run_group(self, ticket: Ticket) -> tuple[int, float, float]:
         remember: Any = self._remember
-        if warnings.filters != _EVERY_WARNING or warnings.showwarning != remember:
-            # The trainer's filters decide what is shown.
-            warnings.resetwarnings()
-            warnings.simplefilter("always")
-            warnings.showwarning = remember
+        warnings.showwarning = remember
         groups = self._groups if ticket.chunk == self._chunk else self._load(ticket)
         timing = groups.run(ticket.start, ticket.stop, ticket.sum_at) if groups else (0, 0.0, 0.0)
         if self._warnings:
@@ -127,6 +123,8 @@ class Evaluator:
         self.errors.append(error)
         mismatch = (ImportError, AttributeError) if how == UNLOADABLE else ImportError
         text = with_versions(error) if isinstance(error, mismatch) else explain(error)
+        if how == RAISED and isinstance(error, Warning):
+            how = f"{RAISED} {_ancestry(type(error))}"
         self._mailbox.write(unit, {work.FAILURE: [how, text]})
         if isinstance(error, MemoryError) or "DefaultCPUAllocator: can't allocate" in text:
             self._event = EXHAUSTED
@@ -135,5 +133,8 @@ class Evaluator:
 
     def _remember(self, text: Any, category: type[Warning], file: str, line: int, *_: Any) -> None:
         if len(self._warnings) < _MOST_WARNINGS:
-            ancestry = " ".join(f"{kind.__module__}:{kind.__name__}" for kind in category.__mro__)
-            self._warnings[ancestry, str(text), file, line] = None
+            self._warnings[_ancestry(category), str(text), file, line] = None
+
+
+def _ancestry(category: type[Warning]) -> str:
+    return " ".join(map(class_name, category.__mro__))

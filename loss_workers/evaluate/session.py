@@ -8,6 +8,7 @@ import os
 import pkgutil
 import traceback
 from collections.abc import Callable, Collection
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -16,10 +17,11 @@ from ...protocol import mirror, trees, work
 from ...protocol.memory import Machine
 from ...protocol.trees import Tree
 from ...protocol.work import Constant, Places
+from .follower import Follower
 from .parts import Parts
 from .program import Program, unpickle
 from .slots import Bundle, Slot
-from .tracebacks import Misuse
+from .tracebacks import Misuse, explain
 
 
 class Process:
@@ -29,6 +31,9 @@ class Process:
         self.only, self.inline = only, inline
         self._active: list[Program] | None = None
         self._installed = mirror.Installed()
+        self.settings = Follower(restricted=only is not None)
+        if not inline:
+            self.settings.watch_imports()
 
     def activate(self, programs: list[Program]) -> None:
         if programs == self._active:
@@ -181,7 +186,9 @@ class Handle:
         self.constants: list[Bundle] = [bundle for each in inner for bundle in each.constants]
         if constant.factory:
             self._process.activate([self.program])
-            made = self._values.function(constant.tree)()
+            with self._process.settings.keeping():
+                factory = self._values.function(constant.tree)
+                made = None if isinstance(factory, ModuleType) else factory()
             self._built = {False: made, True: made}
         else:
             self.value(False)
@@ -189,7 +196,8 @@ class Handle:
 
     @property
     def closer(self) -> Callable[[], object] | None:
-        close = getattr(self._built[False], "close", None) if self._constant.factory else None
+        has_value = self._constant.factory and not self._constant.initializer
+        close = getattr(self._built[False], "close", None) if has_value else None
         return close if callable(close) else None
 
     def value(self, numpy: bool) -> Any:
@@ -222,7 +230,13 @@ class Session:
 
     def handle(self, part: int) -> Handle:
         if part not in self.handles:
-            self.handles[part] = Handle(self, Constant(*self.parts.value(part)))
+            constant = Constant(*self.parts.value(part))
+            try:
+                self.handles[part] = Handle(self, constant)
+            except Exception as error:
+                if not constant.initializer:
+                    raise
+                raise Misuse(f"the fleet's initializer failed: {explain(error)}") from error
         return self.handles[part]
 
     def unpickle(self, data: bytes, leaf: Callable[[Tree], Any]) -> list[Any]:
