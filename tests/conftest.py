@@ -23,12 +23,6 @@ torch.set_num_threads(1)
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
-def pytest_collection_modifyitems(items):
-    for item in items:
-        if item.get_closest_marker("cuda") and not torch.cuda.is_available():
-            item.add_marker(pytest.mark.skip(reason="needs a GPU"))
-
-
 @pytest.fixture(scope="session", autouse=True)
 def private_configuration(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:

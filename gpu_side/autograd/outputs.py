@@ -52,7 +52,9 @@ def of_no_samples(call: Call, values: list[Any]) -> Any:
         )
     if options.kind != LOSS:
         return []
-    found = torch.zeros(0, dtype=call.number_dtype, device=call.device)
+    found = torch.zeros(
+        0, dtype=staging.dtype_on(call.device, call.number_dtype), device=call.device
+    )
     trainable = [at for at in call.trainable if call.specs[at].owner != SHARED]
     for at in trainable or call.trainable:
         found = found + values[at].sum().real.to(found)
@@ -143,7 +145,8 @@ def _layer(request: Request) -> Outputs:
 
         def leaf(leaf: Tree) -> torch.Tensor:
             tensor = next(remaining)
-            tensor = tensor.to((tensor.is_floating_point() and call.half) or dtype_named(leaf[2]))
+            dtype = (tensor.is_floating_point() and call.half) or dtype_named(leaf[2])
+            tensor = tensor.to(staging.dtype_on(call.device, dtype))
             return _batched(call, tensor) if is_uniform and call.options.stack else tensor
 
         samples = [trees.fill(tree, leaf, call.named_tuples) for tree in found]

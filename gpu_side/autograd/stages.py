@@ -1,5 +1,6 @@
 """A request that has ended, as autograd sees it. Differentiating one stage makes the next."""
 
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
@@ -9,9 +10,8 @@ from ...protocol.errors import FleetError
 from ...protocol.work import AUTOGRAD, cotangent_key
 from ..client.client import Client
 from ..client.request import Request
-from ..inputs import staging
 from ..inputs.snapshot import Snapshot
-from ..inputs.specs import CPU, ROWS, TensorSpec, spec_of, widened
+from ..inputs.specs import ROWS, TensorSpec, spec_of, widened
 from .reruns import compare_reruns
 
 Tensors: TypeAlias = Sequence[torch.Tensor | None]
@@ -64,7 +64,7 @@ class Stage(NamedTuple):
     def _weigh_stored(self, weights: torch.Tensor) -> Tensors:
         """A loss's gradients came with its values, for a cotangent of 1."""
         results, skipped = self.first.results, self.first.skipped
-        if weights.is_cpu and not staging.cuda.serves(CPU):
+        if weights.is_cpu:
             return results.tensors(self.inputs, weights.numpy(force=True))
         # Reading the weights here would make the host wait for the GPU.
         weights = weights.detach()
@@ -72,10 +72,13 @@ class Stage(NamedTuple):
             # A skipped sample's NaN may have come back as its weight.
             weights = weights.index_fill(0, torch.tensor([*skipped], device=weights.device), 0)
 
+        # In two steps: the weights' device may lack the dtype.
+        moved = functools.cache(lambda device, dtype: weights.to(device).to(dtype))
+
         def weigh(spec: TensorSpec | None, gradient: torch.Tensor | None) -> torch.Tensor | None:
             if spec is None or gradient is None:
                 return None
-            factor = weights.to(gradient.device, gradient.dtype)
+            factor: torch.Tensor = moved(gradient.device, gradient.dtype)
             if weights.ndim:
                 shape = -1, *[1] * (gradient.ndim - 1)
                 factor = factor.reshape(shape) if spec.owner == ROWS else factor[spec.owner]

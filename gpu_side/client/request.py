@@ -24,7 +24,7 @@ from ..inputs.call import Call
 from ..inputs.parts import Part, Store
 from ..inputs.snapshot import Snapshot
 from ..inputs.specs import ROWS, SHARED, TensorSpec
-from . import scheduler
+from . import interrupts, scheduler
 from .history import History, Precedent, keep_latest
 from .results import Results
 from .scheduler import Chunk, Failure, Home
@@ -236,7 +236,7 @@ class Request(scheduler.Request):
         deadline = time.monotonic() + seconds
         while not self._outcomes and (left := deadline - time.monotonic()) > 0:
             # The gate opens for one waiter. Any other sees the outcome a moment later.
-            self._gate.acquire(timeout=min(left, 0.1))
+            interrupts.acquire(self._gate, min(left, 0.1))
         return self.done
 
     def _sum(self, reply: Reply, lease: Lease) -> Sum:

@@ -7,6 +7,10 @@ from ...protocol.work import WORKER_HAS, versions
 
 _PACKAGE = __name__.partition(".")[0] + "."
 _LONGEST = 20_000
+_NO_GPU = (
+    "Workers see no GPU, and fn's tensors are on the CPU. Inside fn, use x.device in place of "
+    'a device such as "cuda"; the results go back to the inputs\' device.'
+)
 
 
 class Misuse(Exception):
@@ -25,6 +29,9 @@ def explain(error: BaseException) -> str:
     if frames is None:
         return text
     summary = traceback.format_exception_only(error)[0].strip()[:500]
+    # Whatever the build of torch and the driver, it fails there on its first use of a GPU.
+    if "in _lazy_init" in text or "on the same device" in summary:
+        summary += f"\n{_NO_GPU}"
     return f"{summary}\n\nOn the worker:\n{text}"
 
 

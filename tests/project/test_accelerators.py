@@ -61,7 +61,7 @@ def test_a_copy_arrives_only_with_an_event_recorded_after_it(accelerator):
     x, host = torch.ones(3, device=accelerator.device), pinned(3)
     accelerator.keep_busy()
     early = recorded()
-    accelerator.keep_busy()
+    accelerator.keep_busy(3)
     host.copy_(x, non_blocking=True)
     late = recorded()
     x.zero_()

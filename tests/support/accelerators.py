@@ -39,13 +39,13 @@ class Simulated:
     def lacks():
         return None if sys.platform == "linux" and shutil.which("g++") else "Linux and g++"
 
-    def keep_busy(self):
+    def keep_busy(self, seconds=0.2):
         """Holds up the current stream until something waits for it.
 
         Meanwhile its copies to pinned memory do not arrive, and other streams read NaN from what
-        it writes. `query()` is false for 3 seconds.
+        it writes. `query()` is false for `seconds`.
         """
-        self._library.sim_keep_busy()
+        self._library.sim_keep_busy(int(1000 * seconds))
 
     @contextlib.contextmanager
     def counting(self):
@@ -96,8 +96,8 @@ class Cuda:
     def lacks():
         return None if torch.cuda.is_available() else "a GPU"
 
-    def keep_busy(self):
-        torch.cuda._sleep(4_000_000_000)
+    def keep_busy(self, seconds=0.2):
+        torch.cuda._sleep(int(2e9 * seconds))
 
     def counting(self):
         pytest.skip("only the simulated device counts")

@@ -368,11 +368,11 @@ void run_on_cpu(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
 
 }  // namespace
 
-extern "C" void sim_keep_busy() {
+extern "C" void sim_keep_busy(int milliseconds) {
   int queue = queue_of(Device(kType));
   std::lock_guard lock(state.mutex);
   ++state.clocks[queue][queue];
-  state.busy_until = std::chrono::steady_clock::now() + std::chrono::seconds(3);
+  state.busy_until = std::chrono::steady_clock::now() + std::chrono::milliseconds(milliseconds);
 }
 
 C10_REGISTER_GUARD_IMPL(PrivateUse1, Guard);

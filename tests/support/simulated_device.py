@@ -7,7 +7,7 @@ import hashlib
 import os
 import subprocess
 import types
-from ctypes import CDLL
+from ctypes import CDLL, c_bool
 from pathlib import Path
 
 import torch
@@ -53,6 +53,7 @@ def register():
     module.current_device = torch.accelerator.current_device_index
     module.device = lambda device: torch.accelerator.device_index(torch.device(device).index)
     module.synchronize = torch.accelerator.synchronize
+    module.is_current_stream_capturing = lambda: c_bool.in_dll(library, "sim_capturing").value
     module.get_amp_supported_dtype = lambda: [torch.float16, torch.bfloat16]
     # Its random numbers come from the CPU's generator, which torch seeds and restores anyway.
     module.manual_seed_all = module.set_rng_state = lambda *_: None
