@@ -99,6 +99,8 @@ class Fleet:
         numpy: bool = False,
         timeout: float | None = None,
         on_error: str = "raise",
+        has_aux: bool = False,
+        check_finite: bool = False,
     ) -> Loss:
         """An ``nn.Module`` that evaluates a per-sample loss on the workers.
 
@@ -114,6 +116,9 @@ class Fleet:
             numpy: give ``fn`` NumPy arrays in place of tensors.
             timeout: seconds for one sample.
             on_error: ``"raise"``, or ``"skip"`` to warn and leave a failed sample out.
+            has_aux: ``fn`` returns ``(value, aux)``, and so does the call. ``aux`` is plain data
+                with no gradient. Its numbers come back as tensors with one element a sample.
+            check_finite: a NaN or an infinity in a sample's value or gradient is its failure.
 
         Example::
 
@@ -123,7 +128,8 @@ class Fleet:
             >>> pred.grad[0].tolist()
             [0.5, 0.5, 0.5]
         """
-        options = choose(LOSS, numpy, timeout, on_error, grad, argnums, reduction=reduction)
+        own = {"has_aux": bool(has_aux), "check_finite": bool(check_finite)}
+        options = choose(LOSS, numpy, timeout, on_error, grad, argnums, reduction=reduction, **own)
         return Loss(self, fn, options)
 
     def layer(
@@ -137,6 +143,8 @@ class Fleet:
         numpy: bool = False,
         timeout: float | None = None,
         on_error: str = "raise",
+        has_aux: bool = False,
+        check_finite: bool = False,
     ) -> Layer:
         """An ``nn.Module`` that applies a per-sample function in the middle of a network.
 
@@ -156,6 +164,7 @@ class Fleet:
             torch.Size([4, 3, 5])
         """
         own = {"batch_dims": check_count("batch_dims", batch_dims, 1), "stack": bool(stack)}
+        own |= {"has_aux": bool(has_aux), "check_finite": bool(check_finite)}
         options = choose(LAYER, numpy, timeout, on_error, grad, argnums, **own)
         return Layer(self, fn, options, grad if options.source == VJP else None)
 

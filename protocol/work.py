@@ -69,6 +69,8 @@ class CallSpec(NamedTuple):
     draws: int
     dtype: str  # for a result that is a plain number
     settings: list[Any]
+    has_aux: bool
+    check_finite: bool
 
 
 class RequestSpec(NamedTuple):
@@ -125,6 +127,7 @@ WRITTEN, ATTACHED, SINGLE, DOUBLE = (
 
 # Any other result is a record, [unit, {field: value}], with these fields.
 OUTPUT = "output"  # [tree, arrays by key, the keys that depend on a trainable input]
+AUX = "aux"  # [tree, arrays by key]
 GRADIENTS = "gradients"  # arrays by key, for the sample's own tensors
 SPARSE_GRADIENTS = "sparse"  # [indices, values] by key, for shared tensors
 REACHED = "reached"  # those of `CallSpec.computed` that the output depends on

@@ -14,13 +14,14 @@ from ...protocol.codec import Array
 from ...protocol.errors import ProtocolError, SampleError
 from ...protocol.tensors import dtype_named, to_tensor
 from ...protocol.trees import TENSOR, Tree
-from ...protocol.work import ATTACHED, AUTOGRAD, DOUBLE, LAYER, LOSS, SINGLE, VALUE
+from ...protocol.work import ATTACHED, AUTOGRAD, DOUBLE, LAYER, LOSS, SINGLE, TASK, VALUE
 from ..client.request import Request
 from ..client.results import Results
 from ..inputs import staging
 from ..inputs.buffer_pool import BufferPool
 from ..inputs.call import Call
 from ..inputs.specs import ROWS, SHARED, TensorSpec
+from .collate import collate
 
 
 class Outputs(NamedTuple):
@@ -34,16 +35,23 @@ class Outputs(NamedTuple):
 
 
 def outputs_of(request: Request, pool: BufferPool) -> Outputs:
-    kind = request.call.options.kind
-    if kind == LOSS:
-        return _loss(request, pool)
-    if kind == LAYER:
-        return _layer(request)
-    results = _task(request)
-    return Outputs([], [], [], lambda _: results)
+    options = request.call.options
+    if options.kind == TASK:
+        results = _task(request)
+        return Outputs([], [], [], lambda _: results)
+    outputs = _loss(request, pool) if options.kind == LOSS else _layer(request)
+    if not options.has_aux:
+        return outputs
+    aux = _aux(request)
+    return outputs._replace(build=lambda tensors: (outputs.build(tensors), aux))
 
 
 def of_no_samples(call: Call, values: list[Any]) -> Any:
+    result = _empty(call, values)
+    return (result, {}) if call.options.has_aux else result
+
+
+def _empty(call: Call, values: list[Any]) -> Any:
     options = call.options
     if options.kind == LAYER and options.stack:
         raise ValueError(
@@ -87,18 +95,32 @@ def _any_of(marks: bytes) -> int:
 
 
 def _task(request: Request) -> list[Any]:
-    results, classes = request.results, request.call.named_tuples
+    call, results, skipped = request.call, request.results, request.skipped
+    return [
+        skipped.get(index) or _plain(call, results.trees[index], results.arrays[index])
+        for index in range(call.count)
+    ]
 
-    def result(index: int) -> Any:
-        def leaf(leaf: Tree) -> Any:
-            array = _array(results, leaf[1], index).copy()
-            return to_tensor(array, leaf[2]) if leaf[0] == TENSOR else array
 
-        tree = results.trees[index]
-        return trees.fill(tree, leaf, classes) if type(tree) is list else tree
+def _aux(request: Request) -> Any:
+    call, found = request.call, request.results.aux
+    samples = [
+        None if index in request.skipped else _plain(call, *found[index])
+        for index in range(call.count)
+    ]
+    return collate(samples, call.shape)
 
-    skipped = request.skipped
-    return [skipped.get(index) or result(index) for index in range(request.call.count)]
+
+def _plain(call: Call, tree: Tree, arrays: dict[str, Array]) -> Any:
+    if type(tree) is not list:
+        return tree
+
+    def leaf(leaf: Tree) -> Any:
+        if type(array := arrays.get(leaf[1])) is not np.ndarray:
+            raise ProtocolError("a worker's reply lacks an array of a result")
+        return to_tensor(array.copy(), leaf[2]) if leaf[0] == TENSOR else array.copy()
+
+    return trees.fill(tree, leaf, call.named_tuples)
 
 
 def _layer(request: Request) -> Outputs:

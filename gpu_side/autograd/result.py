@@ -55,6 +55,8 @@ def under_transforms(
         ]
         if found and call.options.kind == TASK:
             raise ValueError("vmap cannot stack a task's plain data. Use fleet.layer under vmap.")
+        if found and call.options.has_aux:
+            raise ValueError("vmap cannot stack aux. Return it among the outputs of a layer.")
         request = first_request(call, history, seed, plain)
         client.run(request)
         found.append(outputs := outputs_of(request, client.pool))

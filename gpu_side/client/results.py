@@ -45,6 +45,7 @@ class Results:
         self.trees: dict[int, Tree] = {}
         self.attached: dict[int, list[str]] = {}
         self.arrays: dict[int, dict[str, Array]] = {}
+        self.aux: dict[int, list[Any]] = {}  # by sample
         self.redone: dict[int, dict[str, Array]] = {}
         self._sparse: dict[str, dict[int, list[Array]]] = {}
         self.reached: set[str] = set()
@@ -60,6 +61,8 @@ class Results:
             for name, value in fields.items():
                 if name == work.OUTPUT:
                     self.trees[unit], self.arrays[unit], self.attached[unit] = value
+                elif name == work.AUX:
+                    self.aux[unit // self.spec.pieces] = value
                 elif name == work.GRADIENTS:
                     self.arrays[unit] = value
                 elif name == work.SPARSE_GRADIENTS:

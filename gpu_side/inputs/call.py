@@ -43,6 +43,8 @@ class Options:
     reduction: str = "none"
     batch_dims: int = 1
     stack: bool = False
+    has_aux: bool = False
+    check_finite: bool = False
     # What the builder was given. Saved models hold these.
     arguments: dict[str, Any] = field(default_factory=dict, compare=False)
 
@@ -160,6 +162,8 @@ class Call:
             argnums=options.argnums,
             eps=options.eps,
             draws=options.draws,
+            has_aux=options.has_aux,
+            check_finite=options.check_finite,
             dtype=dtype_name(self.number_dtype),
             settings=settings.current(self._store.is_local),
         )

@@ -10,7 +10,7 @@ import torch
 
 from ...protocol import seeding, work
 from ...protocol.work import AUTOGRAD, LOSS, RETURNED, VALUE, VJP
-from . import autograd, estimators, user_gradients
+from . import autograd, estimators, finite, user_gradients
 from .autograd import Cotangents, Forward, Gradients
 from .chunk import Chunk, Loaded
 from .outputs import Output, take_apart
@@ -91,6 +91,8 @@ class Groups:
         self._touched_buffers = False
         if forward is None and piece == 0:
             forward = Forward(self._forward(sample, unit, loaded), sample.leaves | loaded.leaves)
+            if self._call.check_finite:
+                finite.check_output(self._call, forward.output)
             if order:
                 fields[work.REDONE] = self._differentiable(forward.output)
             elif self._touched_buffers and unit == 0:
@@ -107,6 +109,8 @@ class Groups:
                 self._touched_buffers |= loaded.watch.inspect()
         else:
             gradients = self._estimate(sample, unit, cotangents, loaded)
+        if self._call.check_finite:
+            finite.check_gradients(self._call, sample, gradients, cotangents)
         if self._timeout:
             self._board.begin(unit, 0.0)
         output = forward.output if forward and not order else None

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from ...protocol import trees
-from ...protocol.tensors import dtype_name, dtype_named
+from ...protocol.tensors import dtype_name, dtype_named, to_array
 from ...protocol.trees import ARRAY, SPARSE, TENSOR, Tree
 from ...protocol.work import LAYER, LOSS, RETURNED, VALUE, CallSpec
 from .tracebacks import Misuse, describe
@@ -24,20 +24,59 @@ class Output:
     tree: Tree  # for a loss, its value
     values: dict[str, Any]  # tensors, still attached; a task's may be arrays
     gradient: Any = None  # what came with the value under grad="returned"
+    aux: list[Any] | None = None  # its tree, and its arrays by key
 
 
 def take_apart(call: CallSpec, returned: Any) -> Output:
+    gradient = aux = None
+    if call.source == RETURNED:
+        form = "((value, aux), gradient)" if call.has_aux else "(value, gradient)"
+        returned, gradient = _pair(returned, 'grad="returned"', form)
+    if call.has_aux:
+        form = "((value, aux), gradient)" if call.source == RETURNED else "(result, aux)"
+        returned, aux = _pair(returned, "has_aux=True", form)
+        aux = _aux(aux)
     if call.kind == LOSS:
-        return _loss(call, returned)
+        return Output(returned, *_loss(call, returned), gradient, aux)
     values: dict[str, Any] = {}
     if call.kind == LAYER:
         leaf, scalars = functools.partial(_layer_leaf, call, values), _NOT_STACKED
     else:
         leaf, scalars = functools.partial(_task_leaf, values), trees.SCALARS
     try:
-        return Output(returned, trees.lift(returned, leaf, scalars=scalars), values)
+        return Output(returned, trees.lift(returned, leaf, scalars=scalars), values, None, aux)
     except trees.TooDeep as error:
         raise Misuse(f"fn's result cannot travel: {error}.") from None
+
+
+def converted(value: Any) -> Any:
+    """Another library's array as NumPy's; anything else as it is."""
+    # A Series or a data frame converts too, but would lose its labels.
+    if isinstance(value, (torch.Tensor, np.ndarray, np.generic, type)) or hasattr(value, "keys"):
+        return value
+    if not hasattr(value, "__array__"):
+        return np.from_dlpack(value) if hasattr(value, "__dlpack__") else value
+    array = np.asarray(value)
+    # Such as JAX's bfloat16, which NumPy knows only as bytes that can be cast.
+    is_foreign = array.dtype.kind == "V" and np.can_cast(array.dtype, np.float32)
+    return array.astype(np.float32) if is_foreign else array
+
+
+def _pair(returned: Any, option: str, form: str) -> Any:
+    if not isinstance(returned, (tuple, list)) or len(returned) != 2:
+        raise Misuse(f"fn returned {describe(returned)}; with {option} it must return {form}.")
+    return returned
+
+
+def _aux(aux: Any) -> list[Any]:
+    values: dict[str, Any] = {}
+    try:
+        tree = trees.lift(aux, functools.partial(_task_leaf, values))
+    except trees.TooDeep as error:
+        raise Misuse(f"fn's aux cannot travel: {error}.") from None
+    # Copies: an estimator runs fn again before they are written.
+    arrays = (to_array(each) if torch.is_tensor(each) else each for each in values.values())
+    return [tree, dict(zip(values, map(np.array, arrays), strict=True))]
 
 
 def _layer_leaf(call: CallSpec, values: dict[str, Any], value: Any) -> Tree:
@@ -56,8 +95,8 @@ def _task_leaf(values: dict[str, Any], value: Any) -> Tree:
             return [SPARSE, pieces, list(value.shape)]
         values[key] = value
         return [TENSOR, key, dtype_name(value.dtype)]
-    if trees.is_plain_array(value):
-        values[key] = value
+    if trees.is_plain_array(array := converted(value)):
+        values[key] = array
         return [ARRAY, key]
     if isinstance(value, (np.str_, np.bytes_)):
         return value.item()
@@ -67,27 +106,21 @@ def _task_leaf(values: dict[str, Any], value: Any) -> Tree:
     )
 
 
-def _loss(call: CallSpec, returned: Any) -> Output:
-    value, gradient = returned, None
-    if call.source == RETURNED:
-        if not isinstance(returned, (tuple, list)) or len(returned) != 2:
-            raise Misuse(
-                f'fn returned {describe(returned)}; with grad="returned" it must return '
-                "(value, gradient)."
-            )
-        value, gradient = returned
+def _loss(call: CallSpec, value: Any) -> tuple[float, dict[str, Any]]:
     if type(value) is float:
-        return Output(returned, value, {}, gradient)
+        return value, {}
     if isinstance(value, torch.Tensor):
         if value.numel() == 1 and not value.is_complex():
             scalar = value.reshape(()) if value.ndim else value
-            return Output(returned, float(value.item()), {VALUE: scalar}, gradient)
+            return float(value.item()), {VALUE: scalar}
     elif isinstance(value, (numbers.Real, np.bool_)):
-        return Output(returned, float(value), {}, gradient)
-    elif isinstance(value, np.ndarray) and value.size == 1 and value.dtype.kind in "biuf":
-        return Output(returned, float(value.item()), {}, gradient)
-    pair = isinstance(value, tuple) and len(value) == 2 and call.source != RETURNED
-    hint = 'For (value, gradient), pass grad="returned".' if pair else "Sum it, or use fleet.layer."
+        return float(value), {}
+    array = converted(value)
+    if isinstance(array, np.ndarray) and array.size == 1 and array.dtype.kind in "biuf":
+        return float(array.item()), {}
+    hint = "Sum it, or use fleet.layer."
+    if isinstance(value, tuple) and len(value) == 2:
+        hint = 'For (value, aux), pass has_aux=True; for (value, gradient), pass grad="returned".'
     raise Misuse(f"fn returned {describe(value)}; a loss must be one real scalar. {hint}")
 
 
@@ -96,8 +129,8 @@ def _as_tensor(value: Any, call: CallSpec) -> torch.Tensor:
         return value
     if type(value) is float:
         return torch.tensor(value, dtype=dtype_named(call.dtype))
-    if isinstance(value, (np.ndarray, np.generic, numbers.Number)):
-        array = np.array(value, order="C")
+    if isinstance(array := converted(value), (np.ndarray, np.generic, numbers.Number)):
+        array = np.array(array, order="C")
         if array.dtype.kind in "biufc":
             return torch.from_numpy(array)
     raise Misuse(

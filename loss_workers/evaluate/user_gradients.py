@@ -12,6 +12,7 @@ from ...protocol.trees import DICT, LIST, NAMED, TUPLE, Tree
 from ...protocol.work import VALUE
 from .autograd import Cotangents, Forward, Gradients
 from .chunk import Chunk
+from .outputs import converted
 from .sample import Sample
 from .tracebacks import Misuse, describe
 
@@ -101,7 +102,7 @@ class _Filing:
             array = gradient.to_dense() if gradient.is_sparse else gradient
             array = to_array(array.float() if array.dtype is torch.bfloat16 else array)
         try:
-            array = np.asarray(array)
+            array = np.asarray(converted(array))
         except ValueError:
             array = np.array(None)  # a ragged list
         if array.shape != like.shape or array.dtype.kind not in "biufc":

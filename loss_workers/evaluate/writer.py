@@ -104,6 +104,8 @@ class Writer:
 
     def _write_output(self, position: int, output: Output, fields: dict[str, Any]) -> None:
         values, first = output.values, position * self._width
+        if output.aux:
+            fields[work.AUX] = output.aux
         if self._chunk.call.kind == LOSS:
             mark = WRITTEN
             if values:
