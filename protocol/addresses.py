@@ -125,10 +125,11 @@ def announce(folder: Path, address: Address) -> Path:
 
 
 def announced(folder: Path) -> list[Address]:
+    """The latest first, since those are the least likely to be stale."""
     found = []
-    for file in sorted(folder.glob("*.node")):
+    for file in folder.glob("*.node"):
         try:
-            found.append(parse(file.stem))
-        except ValueError:
-            continue  # Somebody else's file.
-    return found
+            found.append((-file.stat().st_mtime, parse(file.stem)))
+        except (ValueError, FileNotFoundError):
+            continue  # Somebody else's file, or its node has just left.
+    return [address for _, address in sorted(found)]

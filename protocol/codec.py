@@ -84,15 +84,18 @@ def header_packer(keep: Callable[[Array], int]) -> Callable[[Any], bytes]:
     return pack
 
 
-def decode(frames: Sequence[Any], memory: Memory | None = None) -> Any:
-    """Arrays come back aligned and writable. Those in frames or shared memory are views."""
+def decode(frames: Sequence[Any], memory: Memory | None = None, hollow: bool = False) -> Any:
+    """Arrays come back aligned and writable. Those in frames or shared memory are views.
+
+    With `hollow` they come back empty, for a receiver that has no room for them.
+    """
     pieces = list(frames[:1])
     while len(pieces) < len(frames) and len(pieces[-1]) == FRAME_BYTES:
         pieces.append(frames[-len(pieces)])
     try:
         return msgpack.unpackb(
             pieces[0] if len(pieces) == 1 else b"".join(pieces),
-            ext_hook=functools.partial(_read_extension, frames, memory),
+            ext_hook=_nothing if hollow else functools.partial(_read_extension, frames, memory),
             strict_map_key=False,
             unicode_errors="surrogatepass",
         )
@@ -131,6 +134,10 @@ def _describe(array: Array, place: Callable[[Array], tuple[int, int]]) -> bytes:
     start = _DESCRIPTOR.pack(where, len(name), array.ndim, position)
     elements = array.tobytes() if where == _IN_HEADER else b""
     return b"".join((start, name, struct.pack(f"<{array.ndim}Q", *array.shape), elements))
+
+
+def _nothing(code: int, data: bytes) -> Array:
+    return np.empty(0, np.uint8)
 
 
 def _read_extension(frames: Sequence[Any], memory: Memory | None, code: int, data: bytes) -> Any:

@@ -35,7 +35,8 @@ def session_name() -> bytes:
 class Connection:
     """Has ended when `monitor` is readable, and what was in flight is then lost.
 
-    `endpoint` is an address, with its key, or the path of a local node's socket.
+    `endpoint` is an address, with its key, or the path of a local node's socket. It takes four
+    descriptors, and raises OSError if they are short.
     """
 
     def __init__(
@@ -43,7 +44,8 @@ class Connection:
     ) -> None:
         self.socket = sockets.open_socket(context, zmq.DEALER, name)
         if isinstance(endpoint, Path):
-            sockets.watch_peer(self.socket)
+            # Its process is watched instead. libzmq's timers would run on in a suspended job.
+            self.socket.handshake_ivl = 0
             # The node is still starting.
             self.socket.reconnect_ivl, ends, url = 20, zmq.EVENT_DISCONNECTED, f"ipc://{endpoint}"
         else:
@@ -54,9 +56,9 @@ class Connection:
         try:
             # pyzmq's own name for a monitor repeats with the descriptor, and may still be bound.
             self.monitor = self.socket.get_monitor_socket(ends, f"inproc://monitor-{name.hex()}")
-        except zmq.ZMQError:
+        except zmq.ZMQError as error:
             self.socket.close(0)
-            raise
+            raise OSError(error.errno, error.strerror) from None
         self.socket.connect(url)
 
     def close(self) -> None:

@@ -28,6 +28,9 @@ LOAD_CRASH = "load crash"  # workers died outside any sample
 GONE = "gone"  # its nodes went away again and again
 OUTSIDE_SAMPLES = (UNLOADABLE, LOAD_CRASH, GONE)
 
+# What a chunk waits for.
+FOR_STARTING, FOR_A_WORKER, FOR_LOADING, FOR_A_SAMPLE = "starting", "worker", "loading", "sample"
+
 NOWHERE = -1  # in place of an address
 
 
@@ -53,9 +56,10 @@ class Roster:
 
 @dataclass(frozen=True, slots=True)
 class Refused:
-    """Node to trainer: the last message could not be used."""
+    """Node to trainer: it has no room for that chunk. With no `id`, the session is over."""
 
     cause: str
+    id: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -105,6 +109,16 @@ class Begun:
 
 
 @dataclass(frozen=True, slots=True)
+class Awaited:
+    """Node to trainer, every second: what its oldest chunk waits for, and since when."""
+
+    id: int
+    seconds: float
+    what: str
+    unit: int
+
+
+@dataclass(frozen=True, slots=True)
 class Reply:
     """All of a chunk's results, or enough of them to say why it failed."""
 
@@ -140,7 +154,7 @@ class Cancel:
     id: int
 
 
-Message: TypeAlias = Hello | Roster | Refused | Chunk | Begun | Reply | Drop | Cancel
+Message: TypeAlias = Hello | Roster | Refused | Chunk | Begun | Awaited | Reply | Drop | Cancel
 
 _KINDS: dict[str, Any] = {kind.__name__: kind for kind in typing.get_args(Message)}
 _TYPES = {
@@ -160,14 +174,16 @@ def encode(message: Message, memory: codec.Memory | None = None) -> list[codec.F
     return codec.encode([VERSION, kind.__name__, fields], memory)
 
 
-def decode(frames: Sequence[Any], memory: codec.Memory | None = None) -> Message:
+def decode(
+    frames: Sequence[Any], memory: codec.Memory | None = None, hollow: bool = False
+) -> Message:
     # Every version starts with these two bytes, so they are read before anything else is.
     start = bytes(memoryview(frames[0])[:2]) if frames else b""
     if len(start) < 2 or start[0] != _ARRAY_OF_THREE:
         raise ProtocolError("a message does not start with a protocol version")
     if start[1] != VERSION:
         raise VersionError(start[1], VERSION)
-    _, name, values = codec.decode(frames, memory)
+    _, name, values = codec.decode(frames, memory, hollow)
     kind = _KINDS.get(name) if type(name) is str else None
     if kind is None or types_of(values) != _TYPES[kind]:
         raise ProtocolError("a message is of an unknown kind, or has the wrong fields")

@@ -1,5 +1,7 @@
 """Opens ZeroMQ sockets with the options that this protocol relies on, and moves messages."""
 
+import contextlib
+import os
 from collections.abc import Iterator
 from typing import Any, TypeAlias
 
@@ -18,8 +20,16 @@ ZAP_ENDPOINT = "inproc://zeromq.zap.01"
 _MORE, _NOWAIT = int(zmq.SNDMORE), int(zmq.NOBLOCK)
 _EVENTS, _READABLE = int(zmq.EVENTS), int(zmq.POLLIN)
 
+# A context starts its threads with its first socket, and aborts the process if it has too few.
+_SPARE_DESCRIPTORS = 16
+
 
 def open_socket(context: Context, kind: int, name: bytes | None = None) -> Socket:
+    """Raises OSError if the process is about to run out of descriptors."""
+    with contextlib.ExitStack() as spares:
+        for _ in range(_SPARE_DESCRIPTORS // 2):
+            for descriptor in os.pipe():
+                spares.callback(os.close, descriptor)
     socket = context.socket(kind)
     socket.linger = 0
     # Credit bounds what is in flight. A full queue would drop or block, and has been seen to
@@ -34,7 +44,7 @@ def open_socket(context: Context, kind: int, name: bytes | None = None) -> Socke
 
 def secure_server(socket: Socket, key: Key) -> None:
     """The caller must answer on ZAP_ENDPOINT with `answer_zap`; otherwise nobody gets in."""
-    watch_peer(socket)
+    _watch_peer(socket)
     socket.curve_server = True
     socket.curve_secretkey = key.node_secret
     socket.zap_domain = b"lossfleet"
@@ -42,7 +52,7 @@ def secure_server(socket: Socket, key: Key) -> None:
 
 
 def secure_client(socket: Socket, key: Key) -> None:
-    watch_peer(socket)
+    _watch_peer(socket)
     socket.curve_serverkey = key.node_public
     socket.curve_publickey = key.trainer_public
     socket.curve_secretkey = key.trainer_secret
@@ -55,7 +65,7 @@ def answer_zap(socket: Socket, key: Key) -> None:
     socket.send_multipart([version, request, b"200" if allowed else b"400", b"", b"", b""])
 
 
-def watch_peer(socket: Socket) -> None:
+def _watch_peer(socket: Socket) -> None:
     socket.maxmsgsize = 128 * FRAME_BYTES
     # libzmq's own thread answers these, so a long sample or a held GIL is no fault.
     socket.heartbeat_ivl = 1000

@@ -92,11 +92,12 @@ class Client:
         self.conclude(request)
 
     def wait(self, request: Request, timeout: float | None) -> None:
+        # Even if it has ended: its results lie in memory that the parent uses again.
+        self.check_process()
         if request.done:
             return
         began = time.perf_counter()
         try:
-            self.check_process()
             ended = progress.wait(request, timeout)
         except KeyboardInterrupt:
             self.cancel(request)

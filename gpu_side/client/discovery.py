@@ -1,5 +1,6 @@
 """Finds the endpoints behind a fleet's addresses, again and again, on threads that may block."""
 
+import contextlib
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -16,6 +17,8 @@ _EAGER_SECONDS, _CALM_SECONDS = 0.25, 2.0
 # A name that takes longer to look up counts from a later round.
 _PROMPT_SECONDS = 0.25
 _PENDING = "still looking it up"
+# Each look-up takes descriptors.
+_LOOKUPS_AT_ONCE = 64
 
 
 class Found(NamedTuple):
@@ -28,10 +31,10 @@ class Found(NamedTuple):
 class _Lookup:
     """One name's latest records. A dead machine's name may take long, and must delay no other."""
 
-    def __init__(self, address: Address) -> None:
+    def __init__(self, address: Address, turns: threading.Semaphore) -> None:
         self.endpoints: list[Address] = []
         self.problem = _PENDING
-        self._address = address
+        self._address, self._turns = address, turns
         self._thread: threading.Thread | None = None
 
     def renew(self) -> threading.Thread | None:
@@ -44,7 +47,8 @@ class _Lookup:
 
     def _resolve(self) -> None:
         try:
-            self.endpoints = addresses.resolve(self._address)
+            with self._turns:
+                self.endpoints = addresses.resolve(self._address)
         except ValueError as error:
             self.endpoints, self.problem = [], str(error)
 
@@ -61,11 +65,18 @@ class Discovery:
         self._closed.set()
 
     def _run(self) -> None:
+        turns = threading.Semaphore(_LOOKUPS_AT_ONCE)
         while not self._closed.is_set():
             listed = [_list(finder) for finder in self._finders]
-            names = {address for named, _ in listed for address in named}
-            self._lookups = {each: self._lookups.get(each) or _Lookup(each) for each in names}
-            threads = [lookup.renew() for lookup in self._lookups.values()]
+            self._lookups = {
+                address: self._lookups.get(address) or _Lookup(address, turns)
+                for named, _ in listed
+                for address in named
+            }
+            threads = []
+            # If no thread can start now, the next round tries again.
+            with contextlib.suppress(RuntimeError):
+                threads = [lookup.renew() for lookup in self._lookups.values()]
             deadline = time.monotonic() + _PROMPT_SECONDS
             for thread in filter(None, threads):
                 thread.join(max(0.0, deadline - time.monotonic()))

@@ -12,10 +12,11 @@ from typing import Any
 
 from ...protocol.codec import Array
 from ...protocol.errors import FleetError, ProtocolError
-from ...protocol.messages import Begun, Cancel, Drop, Reply, Roster
+from ...protocol.messages import Awaited, Begun, Cancel, Drop, Refused, Reply, Roster
 from ..inputs.parts import Store
+from .progress import Stalls
 from .request import Lease, Request
-from .sample_errors import error_for
+from .sample_errors import error_for, no_room
 from .scheduler import Abort, Chunk, Finish, Scheduler, Send
 from .statistics import LOCAL, Slice, Statistics
 from .transport import Event, Heard, Left, Transport
@@ -44,6 +45,7 @@ class Dispatcher:
         self._transport, self._store, self._dropped = transport, store, dropped
         self._statistics, self._scheduler = statistics, Scheduler(store.ids)
         self._requests: set[Request] = set()
+        self._stalls = Stalls()
         self._nodes: dict[int, _Node] = {}
         self._addresses: dict[int, str | None] = {}  # of nodes that have left too
         # A lost node's workers may live on, and write here.
@@ -92,12 +94,21 @@ class Dispatcher:
                 node.drops = []
             node.drops_are_old = bool(node.drops)
 
+    def reset(self, error: FleetError) -> None:
+        """Ends every request and every session. Later requests begin new sessions."""
+        self._end_requests(error)
+        self._transport.disconnect()
+        while self._nodes:
+            self._abandon(self._nodes.popitem()[1])
+
     def close(self, error: FleetError | None) -> None:
-        for request in self._requests:
-            request.settle(error)
-        self._requests.clear()
+        self._end_requests(error)
         self._transport.close()
         self._nodes.clear()
+
+    def _end_requests(self, error: FleetError | None) -> None:
+        while self._requests:
+            self._requests.pop().settle(error)
         self._scheduler = Scheduler(self._store.ids)
 
     def _on_message(self, number: int, message: Any, address: str | None) -> None:
@@ -108,10 +119,16 @@ class Dispatcher:
         node = self._nodes[number]
         # A cancelled chunk may still be answered.
         if kind is not Drop and (chunk := self._scheduler.nodes[number].flights.get(message.id)):
-            if kind is Begun:
-                self._scheduler.chunk_begun(chunk, now)
-            else:
+            request: Any = chunk.request
+            if kind is Reply:
                 self._on_reply(node, chunk, message, now)
+            elif kind is Begun:
+                self._scheduler.chunk_begun(chunk, now)
+            elif kind is Awaited:
+                self._stalls.hear(message, request, address or LOCAL)
+            elif kind is Refused:
+                request.settle(no_room(message, request, address or LOCAL))
+                self.take(request)
         for released in message.ids if kind is Drop else getattr(message, "released", ()):
             node.parts.pop(released, None)
             if released not in self._scheduler.nodes[number].flights:
@@ -134,11 +151,14 @@ class Dispatcher:
 
     def _on_left(self, number: int, cause: str) -> None:
         if node := self._nodes.pop(number, None):
-            node.counts["workers"] = 0
-            self._abandoned += [
-                block for each in node.leases.values() for block in each[1:3] if block is not None
-            ]
+            self._abandon(node)
             self._scheduler.node_left(number, cause, time.perf_counter())
+
+    def _abandon(self, node: _Node) -> None:
+        node.counts["workers"] = 0
+        self._abandoned += [
+            block for each in node.leases.values() for block in each[1:3] if block is not None
+        ]
 
     def _on_reply(self, node: _Node, chunk: Chunk, reply: Reply, now: float) -> None:
         request: Any = chunk.request

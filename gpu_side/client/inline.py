@@ -90,6 +90,8 @@ class _InPlace:
     def close(self) -> None:
         self.worker.close()
 
+    disconnect = close
+
 
 class Inline:
     in_place, workers = True, 0

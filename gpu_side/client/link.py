@@ -1,5 +1,6 @@
 """One session with one node. If any of its connections ends, all of it is lost."""
 
+import contextlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -12,9 +13,23 @@ from ...protocol.connection import LANES, Connection
 from ...protocol.errors import ProtocolError
 from ...protocol.keys import Key
 from ...protocol.memory import Arena
-from ...protocol.messages import Begun, Cancel, Chunk, Drop, Hello, Message, Refused, Reply, Roster
+from ...protocol.messages import (
+    Awaited,
+    Begun,
+    Cancel,
+    Chunk,
+    Drop,
+    Hello,
+    Message,
+    Refused,
+    Reply,
+    Roster,
+)
 
+_ABOUT_WORK = Reply, Begun, Drop, Awaited, Refused
 _WORTH_A_LANE = 1 << 20
+# With so many connections in all, every thread has some, and more would only cost descriptors.
+_ENOUGH_LANES = 32
 
 
 class Link:
@@ -56,9 +71,11 @@ class Link:
             # One connection is encrypted by one thread. But a drop must not overtake its part.
             ordered = message.parts or message.drops or not self._key
             if not ordered and sum(map(len, message.inputs)) >= _WORTH_A_LANE:
-                self._turn = (self._turn + 1) % LANES
-                if self._turn == len(self._lanes):
-                    self._add_lane()
+                self._turn += 1
+                if self._turn == len(self._lanes) < LANES and len(self._owners) < 2 * _ENOUGH_LANES:
+                    with contextlib.suppress(OSError):
+                        self._add_lane()
+                self._turn %= len(self._lanes)
                 lane = self._lanes[self._turn]
             self._lane_of[message.id] = lane
         sockets.send(lane.socket, message, memory=self._memory)
@@ -70,13 +87,11 @@ class Link:
         for source in [lane.socket for lane in self._lanes] if ended else [socket]:
             for frames in sockets.waiting(source):
                 message = messages.decode(frames)
-                if type(message) is Refused:
+                if type(message) is Refused and not message.id:
                     raise ProtocolError(f"the node refused a message: {message.cause!r}")
                 if type(message) is Reply:
                     self._lane_of.pop(message.id, None)
-                if type(message) is Roster or (
-                    self.roster and type(message) in (Reply, Begun, Drop)
-                ):
+                if type(message) is Roster or (self.roster and type(message) in _ABOUT_WORK):
                     yield message
         if ended:
             raise EOFError("the connection was lost")

@@ -1,13 +1,40 @@
-"""Waits for a request, with a progress bar on a terminal once the wait grows long."""
+"""Waits for a request. A long wait gets a bar on a terminal, and a line on what is awaited."""
 
+import logging
 import math
 import os
 import sys
 import time
 
+from ...protocol.messages import FOR_A_SAMPLE, FOR_LOADING, FOR_STARTING, Awaited
 from .request import Request
 
+log = logging.getLogger("lossfleet")
+
 QUIET_SECONDS = 10.0
+STALLED_SECONDS = 30.0
+
+_AWAITED = {
+    FOR_STARTING: "the workers to start",
+    FOR_LOADING: "a worker to load it: an import, unpickling, or a per_worker factory",
+    FOR_A_SAMPLE: "sample {}",
+}
+
+
+class Stalls:
+    """Each line doubles a function's patience, so one that is always slow is soon left in peace."""
+
+    def __init__(self) -> None:
+        self._patience: dict[str, float] = {}
+
+    def hear(self, awaited: Awaited, request: Request, node: str) -> None:
+        name, seconds = request.call.name, awaited.seconds
+        if seconds >= self._patience.get(name, STALLED_SECONDS):
+            self._patience[name] = 2 * seconds
+            what = _AWAITED.get(awaited.what, "a free worker").format(
+                awaited.unit // request.pieces
+            )
+            log.warning("%s has waited %.0f seconds on node %s for %s", name, seconds, node, what)
 
 
 def wait(request: Request, timeout: float | None) -> bool:

@@ -44,6 +44,10 @@ class Outages:
         self._known = {each: self._known[each] for each in self._known.keys() & endpoints}
         return endpoints - {each for each, known in self._known.items() if now < known.retry_at}
 
+    def turn(self, endpoint: Address) -> float:
+        """Sorts endpoints: first the untried, then those that have been due for longest."""
+        return self._known[endpoint].retry_at if endpoint in self._known else -math.inf
+
     def hold(self, endpoint: Address) -> None:
         """An attempt has failed, and there is no other until `note` says why."""
         self._known.setdefault(endpoint, _Outage(ConnectError("no answer yet")))
@@ -78,7 +82,7 @@ class Outages:
             self._alone_since = now
             for known in self._known.values():
                 if known.retry_at < math.inf:
-                    known.retry_at = now
+                    known.retry_at = min(known.retry_at, now)
         waited, hopeless = now - self._alone_since, all(map(self._hopeless, found))
         # Even with no patience, one attempt gets its answer.
         if hopeless or waited > max(self._wait, 1.0):

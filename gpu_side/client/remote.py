@@ -3,6 +3,7 @@
 import collections
 import itertools
 import logging
+import math
 import os
 import platform
 import threading
@@ -28,6 +29,8 @@ log = logging.getLogger("lossfleet")
 _ANSWER_SECONDS = 10.0
 # How long `connect` waits for the other nodes once one has answered.
 _STRAGGLER_SECONDS = 0.5
+# Unanswered at one time. Stale announcements must leave descriptors for the nodes that live.
+_MOST_ATTEMPTS = 48
 
 
 class _Unusable(ConnectError):
@@ -52,6 +55,7 @@ class RemoteTransport:
         self._unanswered: dict[Link, float] = {}  # since when
         self._owners: dict[Any, Link] = {}
         self._outages = Outages(wait)
+        self._settle_at, self._said_short = math.inf, False
         self._diagnoses: collections.deque[tuple[Address, ConnectError]] = collections.deque()
 
     def events(self, readable: Collection[Any]) -> Iterator[Event]:
@@ -75,11 +79,12 @@ class RemoteTransport:
         while self._diagnoses:
             self._outages.note(*self._diagnoses.popleft(), now)
         found = self._discovery.found
-        due = self._outages.due({endpoint for each in found for endpoint in each.endpoints}, now)
-        for endpoint in due - {link.endpoint for link in self._links.values()}:
-            number = next(self._numbers)
-            link = Link(self._context, self._poller, self._owners, number, endpoint, self._key)
-            self._links[number], self._unanswered[link] = link, now
+        endpoints = dict.fromkeys(endpoint for each in found for endpoint in each.endpoints)
+        due = self._outages.due(set(endpoints), now)
+        due -= {link.endpoint for link in self._links.values()}
+        in_turn = sorted(filter(due.__contains__, endpoints), key=self._outages.turn)
+        for endpoint in in_turn[: _MOST_ATTEMPTS - len(self._unanswered)]:
+            self._attempt(endpoint, now)
         for link, since in list(self._unanswered.items()):
             if now > since + _ANSWER_SECONDS:
                 yield from self._lose(link, ConnectError(connection.NO_ANSWER))
@@ -87,7 +92,8 @@ class RemoteTransport:
         self._discovery.eager = not serving
         if serving or (self.settled.is_set() and not waiting):
             self._outages.carry_on()
-            if all(now > since + _STRAGGLER_SECONDS for since in self._unanswered.values()):
+            self._settle_at = min(self._settle_at, now + _STRAGGLER_SECONDS)
+            if not self._unanswered or now > self._settle_at:
                 self.settled.set()
         elif error := self._outages.alone(found, now):
             if not self.settled.is_set():
@@ -98,12 +104,29 @@ class RemoteTransport:
     def send(self, node: int, message: Chunk | Drop | Cancel) -> None:
         self._links[node].send(message)
 
+    def disconnect(self) -> None:
+        self._unanswered.clear()
+        while self._links:
+            self._links.popitem()[1].close()
+
     def close(self) -> None:
-        self._discovery.close()
-        for link in self._links.values():
-            link.close()
-        self._context.destroy(0)
         self.settled.set()
+        self._discovery.close()
+        self.disconnect()
+        self._context.destroy(0)
+
+    def _attempt(self, endpoint: Address, now: float) -> None:
+        number = next(self._numbers)
+        try:
+            link = Link(self._context, self._poller, self._owners, number, endpoint, self._key)
+        except OSError as error:
+            cause = ConnectError(f"{error.strerror} in the trainer; raise `ulimit -n`")
+            self._outages.note(endpoint, cause, now)
+            if not self._said_short:
+                self._said_short = True
+                log.warning("node %s cannot be reached for now: %s", endpoint, cause)
+        else:
+            self._links[number], self._unanswered[link] = link, now
 
     def _on_roster(self, link: Link, roster: Roster) -> None:
         before, endpoint = link.roster, _address(link)
@@ -130,8 +153,8 @@ class RemoteTransport:
         del self._links[link.number]
         self._unanswered.pop(link, None)
         if error is None:
-            self._outages.hold(endpoint)
             threading.Thread(target=self._diagnose, args=[endpoint], daemon=True).start()
+            self._outages.hold(endpoint)
             return
         self._outages.note(endpoint, error, time.monotonic(), lasting)
         if link.roster:

@@ -1,12 +1,25 @@
 """Words a sample's failure as the error that the user gets."""
 
 from ...protocol import work
-from ...protocol.errors import SampleError, SampleTimeoutError, WorkerCrashError, warning_error
-from ...protocol.messages import CRASH, GONE, LOAD_CRASH, TIMEOUT, UNLOADABLE
+from ...protocol.errors import (
+    FleetError,
+    SampleError,
+    SampleTimeoutError,
+    WorkerCrashError,
+    warning_error,
+)
+from ...protocol.messages import CRASH, GONE, LOAD_CRASH, TIMEOUT, UNLOADABLE, Refused
 from ...protocol.work import LAYER, WORKER_HAS
 from ..inputs.user_warnings import categories
 from .request import Request
 from .scheduler import Failure
+
+
+def no_room(refused: Refused, request: Request, node: str) -> FleetError:
+    return FleetError(
+        f"node {node} has no memory for this call of {request.call.name}: {refused.cause}. Send "
+        "less in one call, or raise the node's `ulimit -v`."
+    )
 
 
 def error_for(failure: Failure, request: Request, node: str | None) -> SampleError:

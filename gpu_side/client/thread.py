@@ -6,6 +6,7 @@ never leave half a message or half a decision behind.
 
 import collections
 import contextlib
+import logging
 import math
 import os
 import threading
@@ -22,6 +23,8 @@ from .dispatcher import Dispatcher
 from .request import Request
 from .statistics import Statistics
 from .transport import Transport
+
+log = logging.getLogger("lossfleet")
 
 _TICK_SECONDS = 0.1
 
@@ -69,30 +72,46 @@ class Thread:
             self._waker.write(b".")
 
     def _run(self) -> None:
-        dispatcher = self._dispatcher
         try:
-            next_tick = 0.0
             while not self._ending:
-                readable = dict(self._poller.poll(int(1000 * _TICK_SECONDS)))
-                if self._woken.fileno() in readable:
-                    self._woken.read(4096)
-                while self._inbox:
-                    dispatcher.take(self._inbox.popleft())
-                dispatcher.handle(self._transport.events(readable))
-                if (now := time.monotonic()) >= next_tick:
-                    next_tick = now + _TICK_SECONDS
-                    dispatcher.tick(now)
-                    self._trim(now)
-        except Exception as error:
-            self._ending = FleetError(f"the fleet stopped after an internal error: {error!r}")
-            self._ending.__cause__ = error
+                try:
+                    self._serve()
+                except Exception as error:
+                    self._start_afresh(error)
         finally:
-            while self._inbox:
-                self._inbox.popleft().settle(self._ending)
-            dispatcher.close(self._ending)
+            self._ending = self._ending or FleetError("the fleet's thread has failed.")
+            self._refuse_inbox(self._ending)
+            self._dispatcher.close(self._ending)
             self._trim(math.inf)
             self._woken.close()
             self._waker.close()
+
+    def _serve(self) -> None:
+        dispatcher, next_tick = self._dispatcher, 0.0
+        while not self._ending:
+            readable = dict(self._poller.poll(int(1000 * _TICK_SECONDS)))
+            if self._woken.fileno() in readable:
+                self._woken.read(4096)
+            while self._inbox:
+                dispatcher.take(self._inbox.popleft())
+            dispatcher.handle(self._transport.events(readable))
+            if (now := time.monotonic()) >= next_tick:
+                next_tick = now + _TICK_SECONDS
+                dispatcher.tick(now)
+                self._trim(now)
+
+    def _start_afresh(self, cause: Exception) -> None:
+        """The error may have struck half way through anything, so no session goes on."""
+        log.warning("the fleet starts afresh after %r", cause)
+        error = FleetError(f"the call was ended by an error in the fleet's thread: {cause!r}")
+        error.__cause__ = cause
+        self._refuse_inbox(error)
+        self._dispatcher.reset(error)
+        time.sleep(_TICK_SECONDS)
+
+    def _refuse_inbox(self, error: FleetError) -> None:
+        while self._inbox:
+            self._inbox.popleft().settle(error)
 
     def _trim(self, now: float) -> None:
         self.pool.trim(now)

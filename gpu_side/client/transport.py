@@ -43,4 +43,7 @@ class Transport(Protocol):
     def send(self, node: int, message: Chunk | Drop | Cancel) -> None:
         """If it cannot arrive, a Left follows."""
 
+    def disconnect(self) -> None:
+        """Ends every session, with no event. Later ticks begin new ones."""
+
     def close(self) -> None: ...

@@ -80,7 +80,7 @@ class Chunk(dealer.Chunk):
         # What has been copied into shared memory need not stay in its frames too.
         message.inputs.clear()
         message.parts.clear()
-        self.message, self.route, self._memory, self._arrived = message, route, memory, now
+        self.message, self.route, self._memory, self.arrived = message, route, memory, now
         self.parts: list[Part] = []
         self.visited: set[int] = set()  # by these workers
         self._results = memory.block(message.results_at, message.results_size)
@@ -161,7 +161,7 @@ class Chunk(dealer.Chunk):
             ran,
             seconds,
             squares,
-            now - self._arrived,
+            now - self.arrived,
             [
                 [group.worker, group.start, group.stop, group.began - now, group.ended - now]
                 for group in (self.finished if message.trace else ())

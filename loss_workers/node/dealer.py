@@ -23,6 +23,8 @@ _WORTH_A_ROUND = 0.001
 _LONGEST_GROUP = 0.5
 # Even samples that cost the same end at different times, since cores differ from moment to moment.
 _DRIFT = 0.05
+# The process that forks workers is seldom lost through a sample's fault. But it may be, every time.
+_SPARE_LOSSES = 10
 
 
 @dataclass(eq=False)
@@ -61,6 +63,7 @@ class Chunk:
     crashes: Counter[int] = field(default_factory=Counter, init=False)
     # By the group's start, so that workers that were loading side by side count as one attempt.
     load_crashes: Counter[int] = field(default_factory=Counter, init=False)
+    losses: Counter[int] = field(default_factory=Counter, init=False)  # by unit
     one_at_a_time: bool = field(default=False, init=False)  # from such a crash until a group ends
     round_left: int = field(default=0, init=False)
     round_size: int = field(default=1, init=False)
@@ -292,6 +295,10 @@ class Dealer:
         """Returns where to cut the group."""
         chunk = group.chunk
         if fault == GONE:
+            chunk.losses[unit := max(doing, group.start)] += 1
+            if chunk.losses[unit] > chunk.retries + _SPARE_LOSSES:
+                chunk.failures.append([unit, GONE, cause])
+                self._fail(chunk, unit, now)
             return []
         # Only a group that can be cut runs again for free: any other would die for ever.
         if doing == SEVERAL and group.stop - group.start == 1:

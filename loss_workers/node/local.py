@@ -7,6 +7,8 @@ import shutil
 import signal
 from pathlib import Path
 
+import zmq
+
 from ...protocol import system
 from ...protocol.errors import FleetError
 from .server import Node
@@ -28,6 +30,8 @@ def main(socket: str, trainer: int, memory: int, causes: int, workers: int, thre
                 node.step()
     except FleetError as error:
         os.write(causes, str(error).encode()[:4000])
+    except (OSError, zmq.ZMQError) as error:
+        os.write(causes, f"the node failed: {error}".encode()[:4000])
     finally:
         if os.getppid() != trainer:
             shutil.rmtree(Path(socket).parent, ignore_errors=True)

@@ -21,7 +21,8 @@ from ...protocol.connection import LANES, SESSION_NAME_BYTES
 from ...protocol.errors import FleetError, ProtocolError
 from ...protocol.keys import Key
 from ...protocol.memory import NODE, TRAINER, Arena, SharedFile
-from ...protocol.messages import Hello, Message, Refused, Roster
+from ...protocol.messages import Awaited, Chunk, Hello, Message, Refused, Roster
+from ..evaluate.tickets import CLOSING, LOADING
 from ..processes.crew import Crew, Lost
 from .chunks import Memory
 from .service import Service, Trainer
@@ -31,6 +32,8 @@ log = logging.getLogger("lossfleet")
 _TICK_SECONDS = 0.1
 _SETTLING_SECONDS = 0.25
 _RATE_SECONDS = 10
+_OVERDUE_SECONDS = 1.0
+_DOINGS = {LOADING: messages.FOR_LOADING, CLOSING: messages.FOR_A_WORKER}
 
 
 class Node:
@@ -52,6 +55,7 @@ class Node:
         self._zap.bind(sockets.ZAP_ENDPOINT)
         self._port = sockets.open_socket(self._context, zmq.ROUTER)
         if isinstance(where, Path):
+            self._port.handshake_ivl = 0
             self._port.bind(f"ipc://{where}")
         else:
             self.address = self._bind(where)
@@ -158,11 +162,16 @@ class Node:
 
     def _from_trainer(self, route: bytes, frames: list[Any], now: float) -> None:
         name = route[:SESSION_NAME_BYTES]
+        trainer = self._trainers.get(name)
         try:
-            message, trainer = (
-                messages.decode(frames, self._memory.trainer),
-                self._trainers.get(name),
-            )
+            try:
+                message = messages.decode(frames, self._memory.trainer)
+            except MemoryError as error:
+                message = messages.decode(frames, hollow=True)
+                if not trainer or type(message) is not Chunk:
+                    raise
+                self._service.refuse(trainer, message, route, error)
+                return
             if type(message) is Hello:
                 if message.trainer and not trainer:
                     self._trainers[name] = self._service.admit(route)
@@ -201,9 +210,23 @@ class Node:
             if not self._reply(trainer.route, roster):
                 self._service.dismiss(self._trainers.pop(name), time.monotonic())
 
+    def _say_what_is_awaited(self, trainer: Trainer, now: float) -> None:
+        """By its oldest chunk."""
+        chunk = next((chunk for chunk in trainer.chunks.values() if not chunk.over), None)
+        if not chunk or now < chunk.arrived + _OVERDUE_SECONDS:
+            return
+        what, unit = messages.FOR_A_WORKER if self._crew.ready else messages.FOR_STARTING, 0
+        if chunk.running:
+            group = min(chunk.running, key=lambda each: each.began)
+            doing = self._crew.doing(group.worker)
+            what, unit = _DOINGS.get(doing, messages.FOR_A_SAMPLE), max(doing, group.start)
+        self._reply(chunk.route, Awaited(chunk.message.id, now - chunk.arrived, what, unit))
+
     def _tick(self, now: float) -> None:
         if int(now) != int(self._ticked):
             self._tell_trainers()
+            for trainer in self._trainers.values():
+                self._say_what_is_awaited(trainer, now)
             self._history.append((now, self._service.counts["samples"]))
             self._memory.arena.trim(now)
         self._ticked = now

@@ -11,7 +11,7 @@ from typing import Any, Protocol
 
 from ...protocol import messages
 from ...protocol.errors import ProtocolError
-from ...protocol.messages import NOWHERE, TIMEOUT, UNLOADABLE, Begun, Cancel, Drop, Message
+from ...protocol.messages import NOWHERE, TIMEOUT, UNLOADABLE, Begun, Cancel, Drop, Message, Refused
 from ..evaluate import tickets
 from ..evaluate.tickets import MOST_DROPS, PART_BITS, Report, Ticket
 from ..processes.crew import Lost
@@ -46,6 +46,7 @@ class Trainer(Turns):
     chunks: dict[int, Chunk] = field(default_factory=dict)
     early: list[Chunk] = field(default_factory=list)  # a part is still on another connection
     released: list[int] = field(default_factory=list)  # and the trainer has not been told
+    refused: dict[int, str] = field(default_factory=dict)  # parts that found no room, and why
 
 
 @dataclass
@@ -104,6 +105,22 @@ class Service:
             self.dealer.cancel(chunk)
         self._advance(now)
 
+    def refuse(
+        self, trainer: Trainer, message: messages.Chunk, route: bytes, cause: object
+    ) -> None:
+        """There is no room for something of that chunk's. Its call fails, and no other."""
+        text = str(cause) or "out of memory"
+        self._forget(trainer, message.drops)
+        if lost := [number for number in message.parts if number not in trainer.parts]:
+            # The trainer sends them again. Chunks that are already on their way must not wait.
+            trainer.refused.update(dict.fromkeys(lost, text))
+            self._reply(route, Drop(lost))
+        self._reply(route, Refused(text, message.id))
+        if chunk := trainer.chunks.get(message.id):
+            self.dealer.cancel(chunk)
+        else:
+            trainer.released.append(message.id)
+
     def hear(self, news: Report | Lost, now: float) -> None:
         if isinstance(news, Lost):
             self._on_lost(news, now)
@@ -114,6 +131,8 @@ class Service:
     def tick(self, now: float, patient: bool = True) -> None:
         """While calls run, tickets and replies carry the news of dropped parts for free."""
         self.dealer.time_passed(now)
+        for trainer in self.trainers:
+            self._start_early(trainer, now)
         self._advance(now)
         for number, worker in self._workers.items():
             if (
@@ -133,16 +152,29 @@ class Service:
         self, trainer: Trainer, message: messages.Chunk, route: bytes, now: float
     ) -> None:
         self.counts["bytes_received"] += sum(map(len, [*message.inputs, *message.parts.values()]))
-        for number, array in message.parts.items():
-            trainer.parts[number] = Part(number, self._memory.share(array))
-        self._forget(trainer, message.drops)
-        chunk = trainer.chunks[message.id] = Chunk(message, trainer, route, self._memory, now)
-        chunks, trainer.early = [*trainer.early, chunk], []
+        try:
+            for number, array in message.parts.items():
+                trainer.parts[number] = Part(number, self._memory.share(array))
+                trainer.refused.pop(number, None)
+            self._forget(trainer, message.drops)
+            chunk = trainer.chunks[message.id] = Chunk(message, trainer, route, self._memory, now)
+            trainer.early.append(chunk)
+        except MemoryError as error:
+            self.refuse(trainer, message, route, error)
+        self._start_early(trainer, now)
+
+    def _start_early(self, trainer: Trainer, now: float) -> None:
+        chunks, trainer.early = trainer.early, []
         for chunk in chunks:
-            if all(map(trainer.parts.__contains__, chunk.message.needs)):
-                self._start(trainer, chunk, now)
-            else:
-                trainer.early.append(chunk)
+            try:
+                if all(map(trainer.parts.__contains__, chunk.message.needs)):
+                    self._start(trainer, chunk, now)
+                elif refused := trainer.refused.keys() & chunk.message.needs:
+                    raise MemoryError(trainer.refused[refused.pop()])
+                else:
+                    trainer.early.append(chunk)
+            except MemoryError as error:
+                self.refuse(trainer, chunk.message, chunk.route, error)
 
     def _start(self, trainer: Trainer, chunk: Chunk, now: float) -> None:
         message, homes = chunk.message, list[tuple[int, int, int]]()
@@ -180,10 +212,13 @@ class Service:
             dealer.group_returned(number, now)
         elif group:
             chunk: Any = group.chunk
-            if not chunk.over:
-                if report.recorded:
-                    self._crew.read(number, chunk.room_for_records(group, report.recorded))
-                chunk.merge(group)
+            try:
+                if not chunk.over:
+                    if report.recorded:
+                        self._crew.read(number, chunk.room_for_records(group, report.recorded))
+                    chunk.merge(group)
+            except MemoryError as error:
+                self.refuse(chunk.trainer, chunk.message, chunk.route, error)
             self.counts["samples"] += report.ran
             self.counts["compute_seconds"] += report.seconds
             timing = report.ran, report.seconds, report.squares
@@ -222,7 +257,14 @@ class Service:
                     subject.trainer.released.append(subject.message.id)
                 subject.release()
         while group := self.dealer.next_group(now):
-            self._deal(group)
+            try:
+                self._deal(group)
+            except MemoryError as error:
+                chunk: Any = group.chunk
+                self.dealer.group_returned(group.worker, now)
+                self.dealer.worker_free(group.worker)
+                self.refuse(chunk.trainer, chunk.message, chunk.route, error)
+                self._advance(now)
 
     def _finish(self, trainer: Trainer, chunk: Chunk, now: float) -> None:
         message = chunk.message
@@ -232,8 +274,12 @@ class Service:
         if not chunk.running:
             # The reply can say so itself.
             trainer.released.append(trainer.chunks.pop(message.id).message.id)
-        released, trainer.released = trainer.released, []
-        reply = chunk.reply(released, now)
+        try:
+            reply = chunk.reply(trainer.released, now)
+        except MemoryError as error:
+            self.refuse(trainer, message, chunk.route, error)
+            return
+        trainer.released = []
         self._reply(chunk.route, reply)
         self.counts["chunks"] += 1
         sent = *reply.results, *reply.records, *(piece for _, piece in reply.sum)

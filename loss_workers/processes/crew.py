@@ -18,13 +18,13 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import psutil
 import zmq
 
 from ...protocol import system
 from ...protocol.errors import FleetError, describe_exit
 from ...protocol.memory import Arena
 from ...protocol.messages import CRASH, GONE, TIMEOUT
+from ...protocol.stops import STOPPED, STOPPED_SECONDS, StopWatch
 from ..evaluate import tickets
 from ..evaluate.tickets import CLOSING, LOADING, REPORT, Board, Report, Ticket
 from . import orders
@@ -34,7 +34,6 @@ log = logging.getLogger("lossfleet")
 
 # A sample of a cancelled chunk gets this long to end, which saves its worker's warm state.
 _CANCEL_SECONDS = 0.3
-_STOPPED_SECONDS = 5.0
 # A `per_worker` object that takes longer to close goes on with that, beside a new worker.
 _CLOSING_SECONDS, _LONGEST_CLOSING_SECONDS = 0.5, 600.0
 _FAILED_STARTS = 5
@@ -120,7 +119,7 @@ class Crew:
         self._vacant = collections.deque(range(size))
         self._ids = itertools.count(1)
         self._starting = self._failed_starts = self._failed_templates = 0
-        self._template_stopped = self._template_seen = 0.0
+        self._has_served = False
         poller.register(self._reports, zmq.POLLIN)
         self._launch()
 
@@ -145,6 +144,9 @@ class Crew:
         known.board.cancel(known.ticket)
         known.cancelled = 0.0
 
+    def doing(self, worker: int) -> int:
+        return self._workers[worker].board.read()[1]
+
     def note_termination(self) -> None:
         for worker in list(self._workers.values()):
             worker.board.note_termination(time.monotonic())
@@ -163,17 +165,15 @@ class Crew:
 
     def watch(self, seconds: float) -> Iterator[Lost]:
         """`seconds` have passed, not counting any for which the whole job was suspended."""
-        for worker in list(self._workers.values()):
-            if not worker.verdict and (worker.ticket or worker.stopped is not None):
+        stopped = self._template_watch.seconds()
+        if stopped >= STOPPED_SECONDS:
+            self._template.kill()
+            yield from self._replace_template(STOPPED)
+        # A stopped template cannot say whether its workers are stopped too.
+        for worker in [] if stopped else list(self._workers.values()):
+            is_idle = not (worker.ticket or worker.retired) and worker.stopped is None
+            if not (is_idle or worker.verdict):
                 yield from self._judge(worker, seconds)
-        self._template_seen += seconds
-        if self._template_seen >= 1:
-            with contextlib.suppress(psutil.Error):
-                stopped = psutil.Process(self._template.pid).status() == psutil.STATUS_STOPPED
-                self._template_stopped = stopped * (self._template_stopped + self._template_seen)
-            self._template_seen = 0.0
-            if self._template_stopped >= _STOPPED_SECONDS:
-                self._template.kill()
 
     def close(self) -> None:
         self._end_template()
@@ -196,17 +196,22 @@ class Crew:
                 )
         except OSError as error:
             raise FleetError(f"workers cannot start: {error}") from None
-        self._template_stopped = 0.0
+        self._template_watch = StopWatch(self._template.pid)
         self._poller.register(self._channel.fileno(), zmq.POLLIN)
         self._fill_seats()
 
     def _fill_seats(self) -> None:
         while self._vacant and self._starting < _STARTING_AT_ONCE:
             try:
-                (reading, writing), mailbox = os.pipe(), system.anonymous_file()
-            except OSError as error:
+                with contextlib.ExitStack() as undo:
+                    block, address = self._arena.allocate(Board.SIZE)
+                    undo.callback(os.close, mailbox := system.anonymous_file())
+                    reading, writing = os.pipe()
+                    undo.pop_all()
+            except (OSError, MemoryError) as error:
+                if self._has_served and self._workers:
+                    return  # The others carry on, and the next step tries again.
                 raise FleetError(f"workers cannot start: {error}") from None
-            block, address = self._arena.allocate(Board.SIZE)
             block[:] = 0
             worker = _Worker(
                 next(self._ids), self._vacant.popleft(), Board(block), writing, mailbox
@@ -232,6 +237,7 @@ class Crew:
         elif event == tickets.READY and not worker.ready:
             worker.ready, self._failed_starts, self._failed_templates = True, 0, 0
             self._starting -= 1
+            self._has_served |= self.ready == self._size
             yield report
         elif event == tickets.FORKED:
             worker.pid = report.number
@@ -251,16 +257,15 @@ class Crew:
 
     def _judge(self, worker: _Worker, seconds: float) -> Iterator[Lost]:
         ticket, doing, limit, step = worker.board.read()
-        same = step == worker.step and ticket == worker.ticket
-        worker.step, worker.in_step = step, same * (worker.in_step + seconds)
+        same = step == worker.step and (ticket == worker.ticket or worker.retired)
+        running = seconds * (worker.stopped is None)
+        worker.step, worker.in_step = step, same * (worker.in_step + running)
         if worker.cancelled is not None:
             worker.cancelled += seconds
         if worker.stopped is not None:
             worker.stopped += seconds
-        if (worker.stopped or 0) >= _STOPPED_SECONDS:
-            worker.verdict = self._lost(
-                worker, CRASH, "it was stopped, as by SIGSTOP, and not continued"
-            )
+        if (worker.stopped or 0) >= STOPPED_SECONDS:
+            worker.verdict = self._lost(worker, CRASH, STOPPED)
         elif worker.retired:
             if worker.in_step > _LONGEST_CLOSING_SECONDS:
                 worker.verdict = self._lost(worker, GONE, "a per_worker object never closed")
@@ -293,11 +298,12 @@ class Crew:
         else:
             self._starting -= 1
 
-    def _replace_template(self) -> Iterator[Lost]:
+    def _replace_template(self, why: str = "") -> Iterator[Lost]:
         said = b""
         with contextlib.suppress(OSError):
             said = self._channel.recv(4096)
-        cause = f"the process that forks workers ended with {describe_exit(self._end_template())}"
+        ending = describe_exit(self._end_template())
+        cause = f"the process that forks workers was lost: {why or ending}"
         for worker in list(self._workers.values()):
             yield from self._bury(worker, worker.verdict or self._lost(worker, GONE, cause))
         self._failed_templates += 1

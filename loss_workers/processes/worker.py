@@ -62,13 +62,18 @@ def _serve(setup: Setup, fork: Fork, evaluator: Evaluator) -> None:
 def _handle_termination(board: Board) -> None:
     """SIGTERM to the whole node drains it. To this worker alone, it is a death like any other."""
 
+    excused = 0.0
+
     def on_signal(*_: object) -> None:
-        now = time.monotonic()
-        while board.terminated < now - 10 * _SAME_SIGNAL_SECONDS:
-            if time.monotonic() > now + _SAME_SIGNAL_SECONDS:
+        # Each of the node's signals excuses one, however long native code has delayed this handler.
+        nonlocal excused
+        deadline = time.monotonic() + _SAME_SIGNAL_SECONDS
+        while board.terminated == excused:
+            if time.monotonic() > deadline:
                 restore()
                 signal.raise_signal(signal.SIGTERM)
             time.sleep(0.01)
+        excused = board.terminated
 
     def restore() -> None:
         for number in (signal.SIGTERM, signal.SIGUSR1):

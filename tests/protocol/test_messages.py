@@ -39,6 +39,7 @@ VALID = [
     messages.Refused("cause"),
     CHUNK,
     Begun(1),
+    messages.Awaited(1, 2.5, messages.FOR_A_SAMPLE, 4),
     REPLY,
     messages.Drop([1, 2]),
     messages.Cancel(1),
