@@ -247,6 +247,14 @@ class Fleet:
         """Counts and times since the fleet started, in total and under ``"nodes"``."""
         return (self._client or self._running()).statistics.stats()
 
+    def summary(self) -> str:
+        """A few lines on the calls since the last summary, start-up aside.
+
+        They say how busy the workers were, how long the trainer waited, what limits a step, and
+        what to change.
+        """
+        return (self._client or self._running()).statistics.summary()
+
     @contextlib.contextmanager
     def trace(self, path: str | os.PathLike[str]) -> Iterator[None]:
         """Writes a timeline of the trainer and the workers, which Perfetto opens."""

@@ -18,6 +18,9 @@ from .request import Request
 from .statistics import Statistics
 
 _REMEMBERED_FUNCTIONS = 16
+_ONLY_IN_BACKWARD = (
+    " in backward. Their values are already in the loss, but their gradients are missing"
+)
 
 
 class Driver(Protocol):
@@ -105,7 +108,7 @@ class Client:
         finally:
             now = time.perf_counter()
             self.statistics.count(wait_seconds=now - began)
-            self.statistics.note_trainer(f"wait for {request.call.name}", began, now)
+            self.statistics.note_trainer(f"wait for {request.call.name}", began, now, waits=True)
         if not ended:
             raise TimeoutError(f"the call has not ended after {timeout} seconds; it goes on.")
 
@@ -138,7 +141,15 @@ class Client:
             text = f"every sample failed, so none is left. The first: {first}"
             raise type(first)(text, first.index)
         listed = ", ".join(map(str, indices[:20])) + (", ..." if len(indices) > 20 else "")
-        user_warnings.warn(f"skipped {len(indices)} of {count} samples ({listed}): {first}")
+        self.statistics.count(skipped=len(indices))
+        lost = _ONLY_IN_BACKWARD if request.order else ""
+        # The total also makes each text a new one, which Python's filters would not hide.
+        request.history.warned.warn_ever_less(
+            f"skipped at order {request.order}",
+            f"skipped {len(indices)} of {count} samples ({listed}){lost}: {first}\n"
+            f"This fleet has skipped {self.statistics.stats()['skipped']:,} so far. This warning "
+            "grows rarer, but fleet.stats() counts every skip.",
+        )
 
 
 def _close(pid: int, steps: list[Callable[[], object]]) -> None:

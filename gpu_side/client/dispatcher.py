@@ -176,6 +176,8 @@ class Dispatcher:
         counts["bytes_received"] += size
         counts["compute_seconds"] += reply.seconds
         counts["transfer_seconds"] += max(0.0, now - chunk.sent_at - reply.held)
+        if now < self._statistics.ready:
+            self._statistics.note_ready(now)
         for start, stop, cause in reply.retries:
             self._note_retry(chunk, start, stop, cause)
         for worker, start, stop, began, ended in reply.groups:

@@ -7,6 +7,8 @@ import threading
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from .summary import Period, summarize
+
 _BY_NODE = (
     "chunks",
     "samples",
@@ -17,6 +19,7 @@ _BY_NODE = (
     "compute_seconds",
     "transfer_seconds",
 )
+_BY_CALLERS = ("calls", "samples", "skipped", "wait_seconds")
 LOCAL = "local"
 _TRAINER = "trainer"
 
@@ -38,7 +41,9 @@ class Statistics:
     def __init__(self) -> None:
         self.timelines: list[list[Slice]] = []
         self._nodes: dict[str, dict[str, float]] = {}
-        self._callers: dict[str, float] = {"calls": 0, "samples": 0, "wait_seconds": 0.0}
+        self._callers: dict[str, float] = dict.fromkeys(_BY_CALLERS, 0)
+        self.ready = math.inf  # when start-up ended, with the first reply
+        self._period, self._before = Period(), self.stats()
         self._lock = threading.Lock()
 
     def node(self, name: str | None) -> dict[str, float]:
@@ -56,7 +61,17 @@ class Statistics:
         for timeline in self.timelines:
             timeline.append(entry)
 
-    def note_trainer(self, name: str, began: float, ended: float) -> None:
+    def note_ready(self, now: float) -> None:
+        self.ready, self._before = now, self.stats() | dict.fromkeys(_BY_CALLERS, 0)
+
+    def note_trainer(self, name: str, began: float, ended: float, waits: bool = False) -> None:
+        if ended > self.ready:
+            period, since = self._period, max(began, self.ready)
+            period.began, period.ended = min(period.began, since), ended
+            if waits:
+                period.waiting += ended - since
+            else:
+                period.packing += ended - since
         if self.timelines:
             self.note(Slice(_TRAINER, threading.current_thread().name, name, began, ended, {}))
 
@@ -64,6 +79,13 @@ class Statistics:
         nodes = {name: dict(counts) for name, counts in self._nodes.copy().items()}
         totals = {name: sum(counts[name] for counts in nodes.values()) for name in _BY_NODE}
         return {**totals, **self._callers, "nodes": nodes}
+
+    def summary(self) -> str:
+        period, before, now = self._period, self._before, self.stats()
+        self._period, self._before = Period(), now
+        gained = {name: now[name] - before[name] for name in (*_BY_NODE, *_BY_CALLERS)}
+        sizes = [counts["workers"] for counts in now["nodes"].values() if counts["workers"]]
+        return summarize(period, gained, sum(sizes), len(sizes))
 
 
 def _apart(timeline: list[Slice]) -> list[Slice]:

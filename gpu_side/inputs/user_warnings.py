@@ -1,5 +1,6 @@
 """Warnings for the user, attributed to their line rather than to ours."""
 
+import collections
 import functools
 import sys
 import warnings
@@ -24,6 +25,15 @@ def warn(message: str) -> None:
 
 class Once(set[str]):
     """The topics that one loss, layer or task has warned of."""
+
+    def __init__(self) -> None:
+        self._times = collections.Counter[str]()
+
+    def warn_ever_less(self, topic: str, message: str) -> None:
+        """The first ten times, then every tenth up to 100, every hundredth up to 1,000..."""
+        self._times[topic] += 1
+        if len(str(self._times[topic]).rstrip("0")) == 1:
+            warn(message)
 
     def warn(self, topic: str, message: str) -> None:
         if topic not in self:

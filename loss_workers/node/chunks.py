@@ -95,6 +95,12 @@ class Chunk(dealer.Chunk):
         self._tree = SumTree(self.block, message.units)
         self._total = self._new_sum(message.sum_at) if self.summed else None
 
+    @property
+    def skipped(self) -> int:
+        """How many units are neither done nor omitted."""
+        width = self.message.marks
+        return self._results.array[: (self.stop - self.start) * width : width].tobytes().count(0)
+
     def publish(self, trainer: int, parts: list[Part], number: int) -> None:
         """Writes the manifest. `number` is the chunk's on this node."""
         places = [each for part in parts for each in (part.id, *part.block.place)]

@@ -23,6 +23,7 @@ log = logging.getLogger("lossfleet")
 COUNTERS = {
     "chunks": "Chunks that workers have finished.",
     "samples": "Samples that workers have run.",
+    "skipped": "Samples that failed, and were left out of their call.",
     "restarts": "Workers that were replaced.",
     "bytes_received": "Bytes of payload from trainers.",
     "bytes_sent": "Bytes of payload to trainers.",
@@ -271,6 +272,8 @@ class Service:
         if message.graphs and not message.follows and chunk.failed_at == float("inf"):
             homes = [(group.start, group.stop, group.worker) for group in chunk.finished]
             trainer.parts[message.graphs].kept[message.id] = chunk.inputs, sorted(homes)
+        if message.skip and chunk.failed_at == float("inf"):
+            self.counts["skipped"] += chunk.skipped
         if not chunk.running:
             # The reply can say so itself.
             trainer.released.append(trainer.chunks.pop(message.id).message.id)

@@ -152,7 +152,8 @@ def test_metrics_count_samples_and_restarts_and_hold_no_text(key_file):
     with serving(*options) as node, lossfleet.connect(node.address, key_file=key_file) as fleet:
         with pytest.raises(lossfleet.WorkerCrashError):
             fleet.map(os._exit, [1])
-        fleet.map(abs, range(5))
+        with pytest.warns(UserWarning, match="skipped 2 of 5"):
+            fleet.task(lambda n: 1 / n, on_error="skip")([1, 0, 2, 0, 3])
         direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         page = direct.open(re.search(r"http://\S+", node.line)[0]).read().decode()
         assert fleet.stats()["nodes"][node.address]["restarts"] == 3
@@ -160,4 +161,5 @@ def test_metrics_count_samples_and_restarts_and_hold_no_text(key_file):
     values = {each.name.removeprefix("lossfleet_"): each.value for each in samples}
     expected = {"samples_total": 5, "restarts_total": 3, "workers": 1, "trainers": 1, "busy": 0}
     assert values.items() >= expected.items()
+    assert values["skipped_total"] == 2
     assert not any(each.labels for each in samples)

@@ -1,0 +1,66 @@
+"""Says where the time of some calls went, what limits a step, and what to change."""
+
+import math
+from dataclasses import dataclass
+
+_SHORT_WAIT = 0.003  # seconds a call, of which a round trip is a large share
+
+
+@dataclass(slots=True)
+class Period:
+    """From the start of a call to the end of a later one. The times are the trainer's."""
+
+    began: float = math.inf
+    ended: float = -math.inf
+    waiting: float = 0.0
+    packing: float = 0.0  # in taking calls apart, and in assembling their results
+
+
+def summarize(period: Period, counts: dict[str, float], workers: int, nodes: int) -> str:
+    """`counts` has what `stats` gained in the period."""
+    elapsed, compute = period.ended - period.began, counts["compute_seconds"]
+    if elapsed <= 0 or not compute:
+        return "No sample has run since the last summary, start-up aside."
+    waiting, packing, calls = period.waiting, period.packing, max(1, counts["calls"])
+    if not workers:
+        waiting, packing = compute, max(0.0, packing - compute)
+    busy = compute / max(1, workers)
+    own = max(0.0, elapsed - waiting - packing)
+    if packing > max(waiting, own):
+        limit = "taking the inputs apart and copying them, in the trainer"
+        change = "pass constants through fleet.share, and one tensor in place of many small ones"
+    elif own > 2 * waiting:
+        limit = "the trainer's own work (model, data loading), not the fleet"
+        change = "speed up the trainer; more workers would gain little"
+    elif not workers:
+        limit, change = "the samples, which run in the trainer", "use workers: lossfleet.Fleet()"
+    elif busy > 0.7 * waiting:
+        limit = "the workers' computing"
+        change = "add workers or nodes; for a loss of many small torch operations, vectorize=True"
+    elif counts["samples"] < workers * calls:
+        limit = "too few samples a call to give each worker one"
+        change = "use larger batches, or submit several calls at once"
+    elif waiting < _SHORT_WAIT * calls:
+        limit = "the round trip, since the calls are very short"
+        change = "use larger batches; a loss this cheap may be faster as a plain loop"
+    elif counts["transfer_seconds"] > 0.4 * waiting * nodes:
+        limit = "moving inputs and results"
+        change = "send less: pass constants through fleet.share, and return only what you need"
+    else:
+        limit = "the slowest samples, loading code, or other trainers on the same nodes"
+        change = "put slow samples first or use larger batches; fleet.trace shows which it is"
+    if workers and min(own, waiting) > elapsed / 4:
+        change += ". Micro-batches with submit would overlap the trainer's work with the fleet's"
+
+    def share(seconds: float) -> str:
+        return f"{min(1.0, seconds / elapsed):.0%}"
+
+    skipped = f", {counts['skipped']:,} skipped" if counts["skipped"] else ""
+    return (
+        f"{calls:,} call{'s' * (calls != 1)} in {elapsed:.3g} s "
+        f"({counts['samples']:,} samples{skipped}), on {workers} worker{'s' * (workers != 1)}\n"
+        f"  Workers: busy {share(busy)} of the time\n"
+        f"  Trainer: waited {share(waiting)}, packed {share(packing)}, own work {share(own)}\n"
+        f"  Limit:   {limit}\n"
+        f"  Change:  {change}."
+    )
