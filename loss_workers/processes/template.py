@@ -134,6 +134,19 @@ def _watching(node: int) -> Iterator[None]:
         signal.signal(signal.SIGALRM, signal.SIG_DFL)
 
 
+@contextlib.contextmanager
+def _in_a_folder() -> Iterator[None]:
+    """MKL ends a process that loads it in a working folder that has been deleted."""
+    with contextlib.ExitStack() as stack:
+        try:
+            os.getcwd()
+        except FileNotFoundError:
+            stack.callback(os.close, deleted := os.open(".", os.O_RDONLY))
+            stack.callback(os.chdir, deleted)
+            os.chdir("/")
+        yield
+
+
 def main(fields: list[Any]) -> NoReturn:
     system.fill_standard_descriptors()
     setup = Setup(*fields)
@@ -151,7 +164,7 @@ def main(fields: list[Any]) -> NoReturn:
         # torch's frameworks were. There each worker imports torch for itself.
         if sys.platform != "darwin":
             gc.disable()
-            with _watching(setup.node):
+            with _watching(setup.node), _in_a_folder():
                 importlib.import_module(_WORKER)
             # A collection would otherwise touch, and so copy, every page of the template.
             gc.freeze()

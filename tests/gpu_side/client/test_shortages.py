@@ -187,7 +187,7 @@ def test_a_node_with_no_room_for_a_call_fails_that_call_alone(kind, key_file, tm
         other = fleet.task(lambda gate: until(gate.exists)).submit([tmp_path / "go"])
         table, look_up = fleet.share(np.ones(70 * MB, "u1")), fleet.task(lambda n, t: int(t[n]))
         # A remote node's frames must fit, or its connection breaks.
-        with room_for((50 if kind == "local" else 110) * MB, process):
+        with room_for(110 * MB, process):
             for pending in [look_up.submit([n], t=table) for n in range(3)]:
                 with pytest.raises(FleetError, match=r"node .* has no memory for this call"):
                     pending.result(60)

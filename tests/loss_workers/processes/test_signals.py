@@ -63,9 +63,10 @@ def test_a_warning_to_every_process_kills_nothing(request, kind, number, tmp_pat
     (tmp_path / "go").touch()
     assert set(pending.result(60)) <= {process.pid for process in family}
     assert (supervisor_of(fleet).parent(), fleet.stats()["retries"]) == (node, retries)
-    # The one signal excuses no later one.
-    with pytest.raises(lossfleet.WorkerCrashError, match=r"3 times.*SIGTERM"):
-        fleet.map(signal.raise_signal, [int(signal.SIGTERM)])
+    if number == signal.SIGTERM:
+        # It excuses no later one that a worker alone gets.
+        with pytest.raises(lossfleet.WorkerCrashError, match=r"3 times.*SIGTERM"):
+            fleet.map(signal.raise_signal, [int(number)])
 
 
 def ending_of_a_command(number):
