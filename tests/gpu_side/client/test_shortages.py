@@ -152,10 +152,15 @@ def test_a_node_that_is_short_of_descriptors_replaces_its_worker_later(remote):
     until(lambda: len(supervisor.children()) == 2)
 
 
+@pytest.mark.parametrize("is_local", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_an_error_in_the_fleets_thread_ends_its_calls_and_not_the_fleet(
-    node, key_file, monkeypatch
+    node, key_file, monkeypatch, is_local
 ):
-    with lossfleet.connect(node.address, key_file=key_file) as fleet:
+    with (
+        lossfleet.Fleet(1)
+        if is_local
+        else lossfleet.connect(node.address, key_file=key_file) as fleet
+    ):
         table = fleet.share([5, 6])
         task = fleet.task(lambda n, table: table[n])
         with monkeypatch.context() as patch:
