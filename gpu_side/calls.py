@@ -17,6 +17,7 @@ from .client.client import Client
 from .client.history import History
 from .client.profiling import named
 from .compiler import opaque, refuse_tracing
+from .inputs import differences
 from .inputs.call import Options, draw_seed, take_apart
 from .inputs.specs import widened
 from .options import check_function, choose
@@ -135,6 +136,9 @@ def _call(target: PerSample, batch: Sequence[Any], shared: dict[str, Any], wait:
                 request = first = first_request(call, history, seed, values)
 
                 def assemble() -> Any:
+                    seen = first.results.differences, first.results.buffers
+                    if any(seen):
+                        differences.of_results(call.specs, originals.values, *seen, history.warned)
                     if changed := first.results.buffers:
                         buffers.write_back(call, originals, changed, first.history.warned)
                     if torch.is_grad_enabled() or not inputs:

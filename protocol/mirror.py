@@ -1,15 +1,20 @@
 """What a pickled program calls while it loads, to rebuild the user's code on a worker.
 
-The user's own modules are never imported there. Each is mirrored by an empty module that gets
-just the names that the program reads. A trainer's mirrors and classes are the same objects in
+The user's own modules are imported there only for native code. Each is mirrored by an empty
+module that gets just the names that the program reads.
+
+A trainer's mirrors and classes are the same objects in
 all its programs, so that `isinstance` and enums agree between a call and a handle. Each program
 therefore records what it puts in them, and `Scope.enter` puts that back when its turn comes.
 """
 
 import builtins
+import contextlib
 import contextvars
 import functools
+import importlib.util
 import marshal
+import os
 import sys
 import types
 import weakref
@@ -39,6 +44,8 @@ class Scope:
         self.mirrors, self.leaf = mirrors, leaf
         self.modules: dict[str, types.ModuleType] = {}
         self.imports: set[str] = set()
+        self.native: set[str] = set()  # the own modules that are really imported
+        self.codes: list[types.CodeType] = []
         self.globals: list[tuple[types.ModuleType, dict[str, Any]]] = []
         self._steps: list[Callable[[], object]] = []
 
@@ -66,6 +73,17 @@ class Installed:
 
     def __init__(self) -> None:
         self._replaced: dict[str, types.ModuleType | None] = {}
+        self._overlaid: list[tuple[dict[str, Any], dict[str, Any]]] = []
+
+    def overlay(self, scope: Scope) -> None:
+        """An operator's kernel reads the globals of the real module, so that gets them too."""
+        for module, values in scope.globals if scope.native else ():
+            name = module.__name__
+            if name in scope.native and (real := self._replaced.get(name)):
+                self._overlaid.append(
+                    (vars(real), {k: v for k, v in vars(real).items() if k in values})
+                )
+                vars(real).update(values)
 
     def add(self, modules: dict[str, types.ModuleType]) -> None:
         for name in modules:
@@ -73,6 +91,8 @@ class Installed:
         sys.modules.update(modules)
 
     def clear(self) -> None:
+        while self._overlaid:
+            dict.update(*self._overlaid.pop())
         while self._replaced:
             name, module = self._replaced.popitem()
             if module is None:
@@ -119,11 +139,63 @@ def unset_globals(module: types.ModuleType, names: list[str]) -> None:
     scope.do(lambda: [vars(module).pop(name, None) for name in sent.intersection(names)])
 
 
+def imported(module: str, path: tuple[str, ...]) -> Any:
+    """What the real module has made of a native library."""
+    try:
+        return functools.reduce(getattr, path, importlib.import_module(module))
+    except ModuleNotFoundError as error:
+        error.add_note(f"{module} sets up a native library, so install it where the node runs.")
+        raise
+
+
+@functools.cache
+def extension(name: str, path: str) -> types.ModuleType:
+    loaded = getattr(sys.modules.get(name), "__file__", None) == path
+    spec = (
+        None
+        if loaded or not os.path.exists(path)
+        else importlib.util.spec_from_file_location(name, path)
+    )
+    if not (spec and spec.loader):
+        return importlib.import_module(name)
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def set_up_operator(name: str, modules: list[str], libraries: list[str]) -> None:
+    """An initializer may have registered it. If nothing does, its first use says so."""
+    torch = sys.modules["torch"]
+    loading.get().native.update(modules)
+    if not torch._C._jit_get_schemas_for_operator(name or "lossfleet::none"):
+        for path in filter(os.path.exists, libraries):
+            torch.ops.load_library(path)
+        for module in modules:
+            with contextlib.suppress(ModuleNotFoundError):
+                importlib.import_module(module)
+
+
+def operator(name: str, modules: list[str], libraries: list[str], path: str) -> Any:
+    set_up_operator(name, modules, libraries)
+    return functools.reduce(getattr, path.split("."), sys.modules["torch"].ops)
+
+
+def is_python_object(value: Any) -> bool:
+    """Whether all its state is in attributes, so that it can be emptied and filled again."""
+    kind: Any = type(value)
+    return kind.__new__ is object.__new__
+
+
+def fill_fields(target: Any, state: dict[str, Any]) -> None:
+    vars(target).update(state)
+
+
 def mark_imported(names: list[str]) -> None:
     loading.get().imports.update(names)
 
 
 def function(code: bytes, module: Any, cells: tuple[types.CellType, ...] | None) -> Any:
+    loading.get().codes.append(_code(code))
     return types.FunctionType(_code(code), vars(module), closure=cells)
 
 

@@ -36,6 +36,7 @@ ROW = "r"  # [ROW, key, dtype or None]: the sample's slice of a tensor or an arr
 ITEM = "i"  # [ITEM, position]: the sample's item of a list
 PART = "p"  # [PART, id]: a tree large enough to travel as a part
 HANDLE = "h"  # [HANDLE, id]
+LENT = "m"  # [LENT, position in the memo]: an object of the program, emptied for a sample's state
 FILE = "f"  # [FILE, path, inode, offset, dtype, shape, order]: an array that maps a local file
 
 Form: TypeAlias = list[Any]  # [key, NumPy's name for the dtype, shape]
@@ -133,6 +134,7 @@ SPARSE_GRADIENTS = "sparse"  # [indices, values] by key, for shared tensors
 REACHED = "reached"  # those of `CallSpec.computed` that the output depends on
 REDONE = "redone"  # by key, the differentiable outputs that a derivative had to compute again
 BUFFERS = "buffers"  # what sample 0 left: [key, array], or [[module, name], array] if rebound
+DIFFERENCES = "differences"  # [warnings by topic, the keys of the items' arrays that fn wrote to]
 FAILURE = "failure"  # [how, text]; if a warning was raised, `how` goes on with its classes
 WARNINGS = "warnings"  # [its classes, text, file, line] for each
 

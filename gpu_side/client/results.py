@@ -50,6 +50,7 @@ class Results:
         self._sparse: dict[str, dict[int, list[Array]]] = {}
         self.reached: set[str] = set()
         self.buffers: list[list[Any]] = []
+        self.differences: list[list[Any]] = []
         self.warnings: list[list[Any]] = []  # of failed chunks too, which they may explain
 
     def add_records(self, block: Array, start: int, stop: int) -> list[list[Any]]:
@@ -72,6 +73,8 @@ class Results:
                     self.reached.update(value)
                 elif name == work.REDONE:
                     self.redone[unit // self.spec.pieces] = value
+                elif name == work.DIFFERENCES:
+                    self.differences.append([unit // self.spec.pieces, *value])
                 elif name == work.BUFFERS:
                     self.buffers = value
                 elif name == work.WARNINGS:

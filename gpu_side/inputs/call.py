@@ -13,6 +13,7 @@ from ...protocol import settings, trees
 from ...protocol.tensors import dtype_name
 from ...protocol.trees import Tree
 from ...protocol.work import AUTOGRAD, FINITE, HANDLE, PART, TASK, CallSpec
+from . import differences
 from .capture import Capture
 from .parts import Part, Store
 from .snapshot import Snapshot
@@ -89,13 +90,9 @@ def take_apart(
                 "every sample gets all of it. Pass it by position to split it, or bind it "
                 "with functools.partial to share it without this warning.",
             )
+    differences.of_tensors(call.specs, originals, once)
     if capture.generator:
-        once.warn(
-            "generator",
-            f"fn or a keyword holds a random generator ({capture.generator}). Each worker gets "
-            "a copy, so its numbers repeat. Draw from the global generators of torch, NumPy or "
-            "random, which are seeded for each sample.",
-        )
+        differences.of_generator(*capture.generator, once)
     return call, Originals(originals, capture.modules)
 
 

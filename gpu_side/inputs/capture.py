@@ -4,6 +4,7 @@ Tensors and arrays are lifted out wherever they hide, so each travels only when 
 changes and gets its own gradient. What remains is pickled as one program.
 """
 
+import copyreg
 import pickle
 from collections.abc import Callable, Hashable
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -15,15 +16,16 @@ from ...protocol import mirror, system, trees
 from ...protocol.trees import OBJECT, Tree
 from ...protocol.work import FILE, HANDLE
 from .handles import Handle
-from .ownership import reads
 from .parts import Part, Store
+from .paths import path_to
 from .pickling import GENERATORS, CodePickler
-from .specs import is_dense, leaf_of, requires_grad
+from .specs import NotDense, is_dense, leaf_of, requires_grad
 
 _ADVICE = (
-    "Build it on each worker with fleet.per_worker(factory), and pass that handle as a keyword. "
+    " Build it on each worker with fleet.per_worker(factory), and pass that handle as a keyword. "
     "For a large constant there is fleet.share(value)."
 )
+_TRAINABLE_ADVICE = " Send a module that pickles, such as the one that this was made from."
 
 
 class _Bare(NamedTuple, Generic[TypeVar("T")]):  # type: ignore[misc]
@@ -35,17 +37,21 @@ class _Bare(NamedTuple, Generic[TypeVar("T")]):  # type: ignore[misc]
 _BARE_NAMED_TUPLE = {*vars(trees.named_tuple("Bare")), *vars(_Bare), "__annotations_cache__"}
 
 
-def refusal(what: str, error: Exception) -> Exception:
+class Unfit(ValueError):
+    """It could be pickled, but must not be."""
+
+
+def refusal(what: str, error: Exception, culprit: Any = None) -> Exception:
     """Puts the argument's name on whatever stops it from being sent."""
     if isinstance(error, RecursionError) or "recursion" in str(error):
         return ValueError(f"{what} cannot be sent: it is nested too deeply.")
     if isinstance(error, (Unfit, trees.TooDeep)):
         return ValueError(f"{what} cannot be sent: {error}.")
-    return TypeError(f"{what} cannot be sent to the workers: {str(error).rstrip('.')}. {_ADVICE}")
-
-
-class Unfit(ValueError):
-    """It could be pickled, but must not be."""
+    # A handle cannot carry a gradient.
+    advice = "" if isinstance(error, NotDense) else _ADVICE
+    if isinstance(culprit, torch.nn.Module) and any(p.requires_grad for p in culprit.parameters()):
+        advice = _TRAINABLE_ADVICE
+    return TypeError(f"{what} cannot be sent to the workers: {str(error).rstrip('.')}.{advice}")
 
 
 class Capture:
@@ -61,10 +67,13 @@ class Capture:
         self.modules: list[torch.nn.Module] = []
         self.classes: list[type] = []
         self.named_tuples: dict[tuple[str, ...], type] = {}
-        self.generator: str | None = None
+        self.generator: tuple[str, str] | None = None  # its class, and what holds it
+        # Each sample's objects by id, and what to call with the memo if the program has some too.
+        self.samples: list[tuple[dict[int, Any], Callable[[dict[int, Any]], None]]] = []
         self.blame = "fn"  # the argument that objects are found in, for errors
         self._leaves: dict[int, Tree] = {}
         self._pickled: set[int] = set()  # the ids of what lies inside the program
+        self._seen: set[int] = set()  # the ids of its other objects
         self._objects: list[Any] = []
         self._blames: list[str] = []
 
@@ -108,6 +117,7 @@ class Capture:
     def program(self) -> Part | None:
         """Call this last: it finds more tensors."""
         if not self._objects:
+            self.samples = []
             return None
         # Methods of a handle's classes read the globals as they are now, like any other code.
         classes = [cls for handle in self.handles.values() for cls in handle.classes]
@@ -119,9 +129,16 @@ class Capture:
                 if pickler.dump_with_modules(self._objects + classes):
                     break
             except Exception as error:
-                raise refusal(self._culprit(pickler), error) from error
+                roots = list(zip(self._blames, self._objects, strict=True))
+                raise refusal(
+                    path_to(pickler.last, roots) or self._culprit(), error, pickler.last
+                ) from error
         pickler.dump(self.modules)
         self.classes = pickler.classes
+        common = [relink for own, relink in self.samples if not self._seen.isdisjoint(own)]
+        memo, self.samples = pickler.memo.copy() if common else {}, []
+        for relink in common:
+            relink(memo)
         for cls in pickler.classes:
             if issubclass(cls, tuple) and hasattr(cls, "_fields"):
                 self.named_tuples[cls.__name__, *cls._fields] = cls
@@ -152,31 +169,20 @@ class Capture:
             refuse_wrapper(value)
             self.modules.append(value)
         elif isinstance(value, GENERATORS):
-            self.generator = type(value).__name__
+            self.generator = type(value).__name__, "fn or a keyword"
+        self._seen.add(id(value))
         if reduced := reduce_lifted(value, self.leaf):
             self._pickled.add(id(value))
         return reduced
 
-    def _culprit(self, failed: CodePickler) -> str:
-        """Finds which argument does not pickle, and which variable within its code."""
-
-        def fails(value: Any) -> bool:
+    def _culprit(self) -> str:
+        """The argument that does not pickle, where no attribute leads to what failed."""
+        for value, name in zip(self._objects, self._blames, strict=True):
             try:
                 CodePickler(self._special, set()).dump_with_modules(value)
             except Exception:
-                return True
-            return False
-
-        blames = zip(self._objects, self._blames, strict=True)
-        name = next((name for value, name in blames if fails(value)), "fn")
-        for function in reversed(failed.functions):
-            code, namespace = function.__code__, function.__globals__
-            cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
-            variables = [(key, namespace.get(key)) for key in reads(code).variables]
-            for variable, value in [*cells, *variables]:
-                if fails(value):
-                    return f"{name} (through `{variable}` in {function.__qualname__})"
-        return name
+                return name
+        return "fn"
 
 
 def _file_leaf(value: Any) -> Tree:
@@ -206,4 +212,19 @@ def reduce_lifted(value: Any, leaf: Callable[[Any], Tree]) -> Any:
     if isinstance(value, torch.Tensor):
         # A sparse tensor copies its pieces, so it could not follow slots that change.
         return pickle.loads, (pickle.dumps(value.cpu()),)
+    if hasattr(type(value), "__getattr__") and not hasattr(type(value), "__setstate__"):
+        # Loading would ask a wrapper for that method while it has nothing to pass the question to.
+        reduced = reduce_plainly(value)
+        if reduced and type(reduced[2]) is dict:
+            return *reduced[:3], None, None, mirror.fill_fields
     return None
+
+
+def reduce_plainly(value: Any) -> Any:
+    """Its reduce tuple, if that only makes an empty Python object and gives it a state."""
+    kind = type(value)
+    if not mirror.is_python_object(value) or kind in copyreg.dispatch_table:
+        return None
+    reduced = value.__reduce_ex__(5)
+    is_empty = reduced[:2] == (copyreg.__newobj__, (kind,))  # type: ignore[attr-defined]
+    return reduced if is_empty and len(reduced) > 2 and not any(reduced[3:]) else None

@@ -3,11 +3,13 @@
 from typing import Any
 
 from ...protocol.work import Constant
+from . import differences
 from .capture import Capture
 from .handles import Handle
 from .parts import Store
 from .snapshot import Snapshot
 from .specs import SHARED, as_sent, requires_grad, spec_of
+from .user_warnings import Once
 
 
 def make_handle(store: Store, value: Any, factory: bool, initializer: bool = False) -> Handle:
@@ -21,6 +23,9 @@ def make_handle(store: Store, value: Any, factory: bool, initializer: bool = Fal
             "no gradient and never be updated. Pass it as a plain keyword, or detach it."
         )
     specs = [spec_of(key, SHARED, tensor) for key, tensor in capture.tensors.items()]
+    differences.of_tensors(specs, capture.tensors.values(), Once())
+    if capture.generator:
+        differences.of_generator(capture.generator[0], what, Once())
     snapshot = Snapshot(store, 0, specs, list(map(as_sent, specs, capture.tensors.values())))
     snapshot.finish()
     bundles = [part.id for part in snapshot.bundles]

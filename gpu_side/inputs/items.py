@@ -1,5 +1,6 @@
 """Describes one sample's items of the list arguments, whatever they hold."""
 
+import builtins
 import io
 import pickle
 from collections.abc import Sequence
@@ -11,9 +12,12 @@ import torch
 
 from ...protocol import mirror, trees
 from ...protocol.trees import OBJECT, Tree
-from .capture import Capture, reduce_lifted, refusal, refuse_wrapper
+from ...protocol.work import LENT
+from .capture import Capture, reduce_lifted, reduce_plainly, refusal, refuse_wrapper
 from .handles import Handle
-from .pickling import is_global_generator, travels_by_value
+from .native import is_native
+from .paths import path_to
+from .pickling import GENERATORS, is_global_generator, travels_by_value
 from .specs import is_dense, leaf_of
 
 _SHARED = (Handle, np.ufunc, torch.jit.ScriptFunction)
@@ -45,6 +49,9 @@ class Item:
         self._leaves: dict[int, Tree] = {}
         self._objects: list[Any] = []
         self._names: list[str] = []
+        self._instances: dict[int, Any] = {}
+        self._memo: dict[int, tuple[int, Any]] = {}  # the program's, by id
+        self._last: Any = None
 
     def describe(self, values: Sequence[Any], names: list[str]) -> list[Any]:
         found = []
@@ -57,14 +64,25 @@ class Item:
         if not self._objects:
             return [found, None]
         try:
-            return [found, self._pickle(self._objects)]
+            self._described = [found, self._pickle(self._objects)]
         except Exception as error:
+            culprit = self._last
             for value, name in zip(self._objects, self._names, strict=True):  # noqa: B007
                 try:
                     self._pickle(value)
                 except Exception:
                     break
-            raise refusal(f"sample {self._index} of {name}", error) from error
+            what = f"sample {self._index} of {name}"
+            path = path_to(culprit, [(what, values[names.index(name)])])
+            raise refusal(path or what, error, culprit) from error
+        if self._instances:
+            self._capture.samples.append((self._instances, self._relink))
+        return self._described
+
+    def _relink(self, memo: dict[int, Any]) -> None:
+        """An object that the program holds too is the program's, with this sample's own state."""
+        self._memo = memo
+        self._described[1] = self._pickle(self._objects)
 
     def _leaf(self, value: Any) -> Tree:
         leaf = self._leaves.get(id(value))
@@ -86,12 +104,28 @@ class Item:
         if isinstance(value, torch.nn.Module):
             refuse_wrapper(value)
             return self._modules.is_shared(value, self._index)
-        return isinstance(value, _SHARED) or travels_by_value(value) or is_global_generator(value)
+        if isinstance(value, type) and value.__module__ == "builtins":
+            # Such as the class of bound methods, which pickle cannot find.
+            return not hasattr(builtins, value.__name__)
+        return (
+            isinstance(value, _SHARED)
+            or travels_by_value(value)
+            or is_global_generator(value)
+            or is_native(value)
+        )
 
     def reduce(self, value: Any) -> Any:
+        self._last = value
         if self._is_shared(value):
             return mirror.lifted, (self._capture.leaf(value),)
-        return reduce_lifted(value, self._leaf)
+        if isinstance(value, GENERATORS):
+            self._capture.generator = type(value).__name__, f"sample {self._index}"
+        reduced = reduce_lifted(value, self._leaf)
+        if mirror.is_python_object(value):
+            self._instances[id(value)] = value
+            if id(value) in self._memo and (reduced := reduced or reduce_plainly(value)):
+                return mirror.lifted, ([LENT, self._memo[id(value)][0]],), *reduced[2:]
+        return reduced
 
     def _pickle(self, value: Any) -> bytes:
         file = io.BytesIO()

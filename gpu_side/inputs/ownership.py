@@ -7,7 +7,6 @@ import sys
 import sysconfig
 import types
 import weakref
-from collections.abc import Hashable
 from importlib.machinery import EXTENSION_SUFFIXES
 from pathlib import Path
 from typing import NamedTuple
@@ -42,21 +41,6 @@ def is_own_place(place: str) -> bool:
     )
 
 
-@functools.lru_cache(1024)
-def installed_name(value: Hashable, name: str) -> str | None:
-    """Where a worker finds an object that does not say which module made it, such as a ufunc.
-
-    pickle would take the first module that has the name, which may be the user's script.
-    """
-    holders = [
-        (not str(fields.get("__file__")).endswith(tuple(EXTENSION_SUFFIXES)), home)
-        for home, module in list(sys.modules.items())
-        if (fields := getattr(module, "__dict__", {})).get(name) is value and not is_own(home)
-    ]
-    # An extension made it. Any other holder may be a package that the workers lack.
-    return f"{min(holders)[1]}:{name}" if holders else None
-
-
 class Reads(NamedTuple):
     """What a function's code, with the functions nested in it, refers to by name."""
 
@@ -64,6 +48,7 @@ class Reads(NamedTuple):
     variables: tuple[str, ...]  # globals
     names: frozenset[str]  # anything that may be a module's attribute
     imports: tuple[tuple[str, int, tuple[str, ...]], ...]  # module, level, names taken from it
+    evaluates: bool  # it gives `eval` or `exec` its module's namespace
 
 
 _READS: dict[int, Reads] = {}
@@ -80,7 +65,7 @@ def reads(code: types.CodeType) -> Reads:
 
 def _scan(outer: types.CodeType) -> Reads:
     variables, names, imports = set[str](), set[str](), []
-    codes = [outer]
+    codes, evaluates = [outer], False
     for code in codes:
         codes += [item for item in code.co_consts if isinstance(item, types.CodeType)]
         names.update(code.co_names)
@@ -89,7 +74,19 @@ def _scan(outer: types.CodeType) -> Reads:
         for at, step in enumerate(steps):
             if step.opname in ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"):
                 variables.add(step.argval)
+                if step.argval in ("eval", "exec"):
+                    evaluates |= "globals" in code.co_names or _argument_count(steps[at:]) < 2
             elif step.opname == "IMPORT_NAME":
                 imports.append((step.argval, steps[at - 2].argval, steps[at - 1].argval or ()))
     public = frozenset(name for name in names if not name.startswith("__"))
-    return Reads(marshal.dumps(outer), tuple(sorted(variables)), public, tuple(imports))
+    return Reads(marshal.dumps(outer), tuple(sorted(variables)), public, tuple(imports), evaluates)
+
+
+def _argument_count(steps: list[dis.Instruction]) -> int:
+    """Of the call of what the first step loads; 0 if that is not plain to see."""
+    depth = 0
+    for step in steps:
+        depth += dis.stack_effect(step.opcode, step.arg, jump=False)
+        if step.opname == "CALL" and depth == 1:
+            return step.arg or 0
+    return 0

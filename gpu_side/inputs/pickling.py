@@ -25,7 +25,8 @@ import torch
 from cloudpickle.cloudpickle import _dynamic_class_reduce
 
 from ...protocol import mirror
-from .ownership import Reads, installed_name, is_own, is_own_place, reads
+from . import native
+from .ownership import Reads, is_own, is_own_place, reads
 
 _CACHED_FUNCTION = type(functools.cache(len))
 _DISPATCHER_CODE = functools.singledispatch(len).__code__  # type: ignore[attr-defined]
@@ -82,17 +83,19 @@ class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.file = io.BytesIO()
         super().__init__(self.file, protocol=5)
         self.classes: list[type] = []
-        self.functions: list[types.FunctionType] = []
+        self.last: Any = None  # after a failure, what failed
         self._special, self._omitted = special, omitted
         self._homes: dict[int, Later] = {}
         self._names: set[str] = set()
         self._imported: set[str] = set()
         # The modules that the code holds as values, each with the names already sent.
         self._held: dict[types.ModuleType, set[str]] = {}
-        self._searched: set[types.ModuleType] = set()
+        # The names of each module that the code may read without spelling them out.
+        self._searched: dict[types.ModuleType, set[str]] = {}
+        self._operators: set[str] = set()
 
     def reducer_override(self, value: Any) -> Any:
-        kind = type(value)
+        kind, self.last = type(value), value
         if kind is types.FunctionType:
             if value.__module__ == mirror.__name__ or not travels_by_value(value):
                 return NotImplemented
@@ -104,6 +107,8 @@ class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
         if kind is OrderedDict and not vars(value):
             # Every module has a dozen, and their own way to pickle is slow.
             return OrderedDict, (), None, None, iter(value.items())
+        if native.is_native(value) and (reduced := self._native(value)):
+            return reduced
         if isinstance(value, type):
             return self._class(value)
         if kind is types.CellType:
@@ -126,7 +131,7 @@ class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
         the attribute that was just added to `omitted`."""
         self.dump(value)
         try:
-            while any([self._dump_attributes(module) for module in list(self._held)]):  # noqa: C419
+            while self._dump_operators() or any(list(map(self._dump_attributes, list(self._held)))):
                 pass
         except _Omit:
             return False
@@ -146,7 +151,6 @@ class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
         if _is_module(namespace) and not is_own(name):
             home = Later(importlib.import_module, name)
         else:
-            self.functions.append(function)
             home = self._home(namespace)
             values = {key: namespace[key] for key in found.variables if key in namespace}
             absent = [key for key in found.variables if key not in namespace]
@@ -154,6 +158,9 @@ class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
             self._follow_imports(found, namespace)
             if "getattr" in found.variables or "vars" in found.variables:
                 self._search([*values.values(), *map(cell_contents, function.__closure__ or ())])
+            if found.evaluates and _is_module(namespace):
+                self._held.setdefault(sys.modules[namespace["__name__"]], set())
+                self._search([sys.modules[namespace["__name__"]], *namespace.values()])
         attributes = {
             "__name__": function.__name__,
             "__qualname__": function.__qualname__,
@@ -168,7 +175,40 @@ class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def _search(self, values: list[Any]) -> None:
         """Code that picks attributes by name may want any that its modules have."""
-        self._searched.update(value for value in values if isinstance(value, types.ModuleType))
+        for module in values:
+            if isinstance(module, types.ModuleType) and travels_by_value(module):
+                self._searched[module] = {key for key in vars(module) if not key.startswith("__")}
+
+    def _native(self, value: Any) -> tuple[Any, ...] | None:
+        reduced = native.reduce_native(value)
+        if reduced and reduced[0] is mirror.operator:
+            self._follow_operator(reduced[1][0])
+        elif reduced and reduced[1][0] is torch.ops:
+            self._names |= {"ops", reduced[1][1]}
+        return reduced
+
+    def _follow_operator(self, operator: str) -> None:
+        """Its kernels are those of the imported module, which gets the globals that they read."""
+        self._operators.add(operator)
+        for name, variables in native.definers(operator).items():
+            if module := sys.modules.get(name):
+                self._held.setdefault(module, set())
+                self._searched.setdefault(module, set()).update(variables)
+
+    def _dump_operators(self) -> bool:
+        """Sets up those that the code takes from `torch.ops` as it runs."""
+        if "ops" not in self._names:
+            return False
+        # The empty name stands for those that compiled libraries define.
+        new = [
+            name
+            for name in ("", *native.operators_among(self._names))
+            if name not in self._operators
+        ]
+        for name in new:
+            self._follow_operator(name)
+            self.dump(Later(mirror.set_up_operator, *native.operator_sources(name)))
+        return bool(new)
 
     def _class(self, cls: type) -> Any:
         if type(cls).__name__ == "JitClassType":
@@ -239,7 +279,7 @@ class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
         wanted = {name for name in self._names if name in namespace}
         own = travels_by_value(module)
         if own and module in self._searched:
-            wanted.update(name for name in namespace if not name.startswith("__"))
+            wanted |= self._searched[module] & namespace.keys()
         if module.__name__ in self._imported:
             self.dump(module)
         wanted -= sent
@@ -274,9 +314,6 @@ def _member_attributes(cls: type) -> dict[str, dict[str, Any]]:
 def _reduce_wrapper(value: Any) -> tuple[Any, ...] | None:
     """For the kinds of callable that pickle refuses, or names wrongly."""
     kind = type(value)
-    if kind is np.ufunc and not getattr(value, "__module__", None):
-        name = installed_name(value, value.__name__)
-        return (pkgutil.resolve_name, (name,)) if name else None
     if kind is functools.cached_property:
         return kind, (value.func,), {"attrname": value.attrname}
     if kind.__name__ == "_CustomPickled" and value.states.get("can_compile"):

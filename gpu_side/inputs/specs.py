@@ -65,6 +65,10 @@ def requires_grad(value: Any) -> bool:
     return True
 
 
+class NotDense(TypeError):
+    """A kind of tensor that cannot travel."""
+
+
 def is_dense(value: Any) -> bool:
     """Whether it is a tensor that can travel as an array. Any other must not want a gradient."""
     if not isinstance(value, torch.Tensor):
@@ -72,7 +76,7 @@ def is_dense(value: Any) -> bool:
     if value.layout == torch.strided and not (value.is_nested or value.is_quantized):
         return True
     if value.requires_grad or value.is_nested or value.is_quantized:
-        raise TypeError(
+        raise NotDense(
             "a nested or quantized tensor, or a sparse one that requires grad, cannot be sent; "
             "pass the dense tensors that it is made of"
         )

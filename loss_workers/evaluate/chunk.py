@@ -80,6 +80,8 @@ class Chunk:
     def load(self) -> None:
         session, call, values = self.session, self.call, self.values
         session.process.settings.follow(call.settings)
+        if session.loans:
+            session.loans.take_back()
         for handle in call.handles:
             session.handle(handle)
         bundles = self._bundles[: self._bundle_edges[1]]

@@ -10,7 +10,7 @@ import torch
 
 from ...protocol import seeding, work
 from ...protocol.work import AUTOGRAD, LOSS, RETURNED, VALUE, VJP
-from . import autograd, estimators, finite, user_gradients
+from . import autograd, differences, estimators, finite, user_gradients
 from .autograd import Cotangents, Forward, Gradients
 from .chunk import Chunk, Loaded
 from .outputs import Output, take_apart
@@ -24,6 +24,8 @@ _EXACT = {
     RETURNED: user_gradients.as_returned,
     VJP: user_gradients.by_vjp,
 }
+# The first sample of this many of a program's descriptions is searched for differences.
+_SEARCHED_DESCRIPTIONS = 8
 
 
 class Groups:
@@ -43,6 +45,8 @@ class Groups:
         # Loading is no sample's time, and a solver may be slow to build; but it must end.
         self._loading = max(600.0, 100 * timeout) if timeout else 0.0
         self._touched_buffers = False
+        # Until a sample has been searched: the number of the next node that autograd makes.
+        self._unsearched = None if chunk.request.order else torch._C._autograd._get_sequence_nr()
 
     def load(self, manifest: Manifest) -> None:
         self._board.begin(LOADING, self._loading)
@@ -93,6 +97,8 @@ class Groups:
             forward = Forward(self._forward(sample, unit, loaded), sample.leaves | loaded.leaves)
             if self._call.check_finite:
                 finite.check_output(self._call, forward.output)
+            if self._unsearched is not None:
+                self._search(sample, forward, loaded, fields)
             if order:
                 fields[work.REDONE] = self._differentiable(forward.output)
             elif self._touched_buffers and unit == 0:
@@ -132,6 +138,14 @@ class Groups:
         if not loaded.watch.idle:
             self._touched_buffers |= loaded.watch.inspect()
         return take_apart(self._call, returned)
+
+    def _search(self, sample: Sample, forward: Forward, loaded: Loaded, fields: Any) -> None:
+        program, since, self._unsearched = self._chunk.values.program, self._unsearched, None
+        program.descriptions += 1
+        if program.descriptions <= _SEARCHED_DESCRIPTIONS and (
+            found := differences.find(self._chunk, loaded, sample, forward, since or 0)
+        ):
+            fields[work.DIFFERENCES] = found
 
     def _estimate(
         self, sample: Sample, unit: int, cotangents: Cotangents, loaded: Loaded

@@ -4,10 +4,12 @@ Unpickling may copy or index an object's arrays, so new contents need new object
 a module's parameters and buffers that nothing read while the program loaded.
 """
 
+import contextlib
+import copyreg
 import operator
 import pickle
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from io import BytesIO
 from types import ModuleType, SimpleNamespace
 from typing import Any
@@ -29,8 +31,8 @@ _HOLDERS = (
 )
 
 
-def unpickle(data: Any, scope: mirror.Scope, made: list[Any] | None = None) -> list[Any]:
-    """All the pickles in `data`, which share one memo. `made` gets every object inside them."""
+def unpickle(data: Any, scope: mirror.Scope, made: dict[int, Any] | None = None) -> list[Any]:
+    """All the pickles in `data`, which share one memo. `made` gets all that is in that."""
     stream = BytesIO(data)
     unpickler = pickle.Unpickler(stream)
     loaded = []
@@ -41,7 +43,7 @@ def unpickle(data: Any, scope: mirror.Scope, made: list[Any] | None = None) -> l
     finally:
         mirror.loading.reset(token)
     if made is not None:
-        made += unpickler.memo.copy().values()
+        made.update(unpickler.memo.copy())
     return loaded
 
 
@@ -64,6 +66,8 @@ class Program:
     def __init__(self, mirrors: mirror.Mirrors) -> None:
         self.objects: list[Any] = []
         self.modules: list[torch.nn.Module] = []
+        self.instances: dict[int, Any] = {}  # by position in the memo, for samples to borrow
+        self.descriptions = 0  # how many have used it
         self.scope = mirror.Scope(mirrors, _nothing)
         self.slots: dict[str, Slot] = {}
         self.fixed: dict[str, Slot] = {}  # the objects are right only for these contents
@@ -74,7 +78,7 @@ class Program:
 
     def load(self, data: Array, leaf: Callable[[Tree], Any]) -> None:
         """`leaf` must put the slots that it makes in `slots`."""
-        made: list[Any] = []
+        made: dict[int, Any] = {}
         lifted: set[int] = set()
         reads = _Reads()
 
@@ -99,7 +103,12 @@ class Program:
             (self.movable if id(slot.value) in movable else self.fixed)[key] = slot
         for bundle in {slot.bundle for slot in self.fixed.values() if slot.bundle}:
             bundle.settle()
-        self._copies = [(each, each.copy()) for each in self._containers(made, lifted)]
+        self._copies = [(each, each.copy()) for each in self._containers(made.values(), lifted)]
+        self.instances = {
+            at: value
+            for at, value in made.items()
+            if mirror.is_python_object(value) and id(value) not in lifted
+        }
 
     def start_from(self, inputs: object) -> None:
         """Drops what fn left in dicts, lists and attributes, if it had other `inputs` then.
@@ -118,7 +127,7 @@ class Program:
                 container.clear()
                 container.update(copy)
 
-    def _containers(self, made: list[Any], lifted: set[int]) -> Iterator[Any]:
+    def _containers(self, made: Iterable[Any], lifted: set[int]) -> Iterator[Any]:
         """Where fn may cache. A library's other objects are left alone: numba's hold its code."""
         own = set(self.scope.mirrors.classes.values())
         for value in made:
@@ -132,6 +141,33 @@ class Program:
                 holder = kind in own or issubclass(kind, _HOLDERS)
                 if holder or not lifted.isdisjoint(map(id, fields.values())):
                     yield fields
+
+
+class Loans(list[tuple[Any, dict[str, Any]]]):
+    """The program's objects that a sample holds too, each with the state that was set aside.
+
+    fn finds one object, as in the loop, and what it does to that ends with the sample.
+    """
+
+    def lend(self, value: Any) -> Any:
+        self.append((value, _swap_state(value, {})))
+        return value
+
+    def take_back(self) -> None:
+        while self:
+            _swap_state(*self.pop())
+
+
+def _swap_state(value: Any, state: dict[str, Any]) -> dict[str, Any]:
+    before = {}
+    names = copyreg._slotnames(type(value))  # type: ignore[attr-defined]
+    for name in [*names, "__dict__"] if type(value).__dictoffset__ else names:
+        with contextlib.suppress(AttributeError):
+            before[name] = object.__getattribute__(value, name)
+            object.__delattr__(value, name)
+        if name in state or name == "__dict__":
+            object.__setattr__(value, name, state.get(name, {}))
+    return before
 
 
 def _nothing(leaf: Tree) -> None:

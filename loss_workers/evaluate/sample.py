@@ -16,7 +16,7 @@ _NO_ITEMS = Item({})
 
 
 class Sample:
-    __slots__ = ("_chunk", "_item", "_made", "_objects", "arrays", "index", "leaves", "seed")
+    __slots__ = ("_chunk", "_item", "_objects", "arrays", "index", "leaves", "made", "seed")
 
     def __init__(self, chunk: Chunk, index: int) -> None:
         position = index - chunk.first_sample
@@ -42,7 +42,9 @@ class Sample:
     def build(self) -> list[Any]:
         """The arguments. With autograd, `leaves` then has the tensors that want a gradient."""
         self.leaves: dict[str, torch.Tensor] = {}
-        self._made: dict[str, Any] = {}
+        self.made: dict[str, Any] = {}
+        if loans := self._chunk.session.loans:
+            loans.take_back()
         if self._item.pickled is not None:
             self._objects = self._chunk.session.unpickle(self._item.pickled, self._pickled_leaf)
         return [
@@ -82,23 +84,23 @@ class Sample:
             own = tag == OBJECT and leaf[1] < 0
             return self._objects[~leaf[1]] if own else self._chunk.values.leaf(leaf)
         key = leaf[1]
-        if key not in self._made:
-            self._made[key] = (
+        if key not in self.made:
+            self.made[key] = (
                 self.arrays[key].copy("F" if tag == ARRAY and leaf[4] else "C")
                 if tag == ARRAY or self._chunk.call.numpy
                 else self._tensor(key, leaf[2], key in self._item.trainable)
             )
-        return self._made[key]
+        return self.made[key]
 
     def _pickled_leaf(self, leaf: Tree) -> Any:
-        if leaf[0] != TENSOR or not leaf[3] or leaf[1] in self._made:
+        if leaf[0] != TENSOR or not leaf[3] or leaf[1] in self.made:
             return self._leaf(leaf)
         # A module holds its parameters as they are, and they are leaves.
         key = leaf[1]
         parameter = torch.nn.Parameter(to_tensor(self.arrays[key], leaf[2]).clone(), leaf[4])
         if key in self._item.trainable:
             self.leaves[key] = parameter
-        self._made[key] = parameter
+        self.made[key] = parameter
         return parameter
 
     def _tensor(self, key: str, dtype: str, trainable: bool) -> Any:

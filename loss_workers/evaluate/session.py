@@ -19,7 +19,7 @@ from ...protocol.trees import Tree
 from ...protocol.work import Constant, Places
 from .follower import Follower
 from .parts import Parts
-from .program import Program, unpickle
+from .program import Loans, Program, unpickle
 from .slots import Bundle, Slot
 from .tracebacks import Misuse, explain
 
@@ -45,6 +45,8 @@ class Process:
             # In the trainer the real modules must stay, but where fn itself imports them.
             names = scope.imports & scope.modules.keys() if self.inline else scope.modules
             self._installed.add({name: scope.modules[name] for name in names})
+            if not self.inline:
+                self._installed.overlay(scope)
         self._active = programs
 
     def deactivate(self) -> None:
@@ -114,6 +116,8 @@ class Values:
         tag = leaf[0]
         if tag == trees.OBJECT:
             return self.program.objects[leaf[1]]
+        if tag == work.LENT:
+            return self._session.loans.lend(self.program.instances[leaf[1]])
         if tag == work.PART:
             return self.fill(self._session.parts.value(leaf[1]), numpy)
         if tag == work.HANDLE:
@@ -219,6 +223,7 @@ class Session:
     def __init__(self, process: Process, memory: Machine) -> None:
         self.process, self.parts, self.mirrors = process, Parts(memory), mirror.Mirrors()
         self.handles: dict[int, Handle] = {}
+        self.loans = Loans()
         self.graphs: dict[int, dict[int, Any]] = {}
         self._programs: dict[int | None, list[Program]] = {}
         self._values: dict[int, Values] = {}

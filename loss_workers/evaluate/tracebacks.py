@@ -11,6 +11,10 @@ _NO_GPU = (
     "Workers see no GPU, and fn's tensors are on the CPU. Inside fn, use x.device in place of "
     'a device such as "cuda"; the results go back to the inputs\' device.'
 )
+_NO_OPERATOR = (
+    "That operator is not registered on the worker. Register it at the top of a module that the "
+    'worker can import, and make the fleet with initializer="package.module".'
+)
 
 
 class Misuse(Exception):
@@ -26,6 +30,8 @@ def explain(error: BaseException) -> str:
     text = "".join(traceback.format_exception(type(error), error, frames)).rstrip()
     if len(text) > _LONGEST:
         text = f"{text[: _LONGEST // 2]}\n[...]\n{text[-_LONGEST // 2 :]}"
+    if "'_OpNamespace'" in text:
+        text += f"\n{_NO_OPERATOR}"
     if frames is None:
         return text
     summary = traceback.format_exception_only(error)[0].strip()[:500]

@@ -56,7 +56,7 @@ class Watch:
         self._written: list[Bundle] = []
         self._changed: list[Slot] = []
         self._rebound: list[tuple[Any, str, Any, Any]] = []
-        self._faults = -1
+        self._faults, self.dropped_gradient = -1, False
         self._remember()
 
     def inspect(self) -> bool:
@@ -123,6 +123,7 @@ class Watch:
         # requires_grad_(False) a frozen parameter.
         for slot, (_, trainable, gradient) in zip(self._tensor_slots, states, strict=True):
             if gradient is not None or trainable is not slot.leaf[4]:
+                self.dropped_gradient |= gradient is not None
                 slot.value.grad = None
                 slot.value.requires_grad_(slot.leaf[4])
         return bool(self._written or self._changed or self._rebound)

@@ -1,0 +1,88 @@
+"""Looks at one finished sample for effects that the plain loop would have and a worker loses."""
+
+import gc
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from ...protocol.tensors import to_array
+from ...protocol.work import AUTOGRAD, TASK
+from .autograd import Forward
+from .chunk import Chunk, Loaded
+from .sample import Sample
+
+_READS_GRADIENTS = frozenset({"grad", "step", "clip_grad_norm_"})
+
+
+def find(chunk: Chunk, loaded: Loaded, sample: Sample, forward: Forward, since: int) -> list[Any]:
+    """The record `work.DIFFERENCES`. Autograd's nodes from `since` on are this sample's."""
+    texts, program = {}, chunk.values.program
+    codes = [*program.scope.codes, *filter(None, [getattr(loaded.fn, "__code__", None)])]
+    parameters = (value for value in sample.made.values() if type(value) is torch.nn.Parameter)
+    if loaded.watch.dropped_gradient or any(each.grad is not None for each in parameters):  # noqa: SIM102
+        if not any(_READS_GRADIENTS.intersection(code.co_names) for code in codes):
+            texts["backward"] = (
+                "fn called backward(), but the gradient stays on the worker and is dropped. Return "
+                "the loss through fleet.loss, and call backward() on its result."
+            )
+    if chunk.call.kind != TASK and chunk.call.source == AUTOGRAD and torch.is_grad_enabled():
+        graph = _graph(forward)
+        # What the result depends on has done its work: a cache, or a weight that a hook computed.
+        if left := {
+            name
+            for name, node in _left_on(program.modules)
+            if node not in graph and node._sequence_nr() >= since
+        }:
+            texts["attribute"] = (
+                f"fn left a tensor on {', '.join(sorted(left))}, but only on the worker's copy of "
+                "the module. If it is a term of the loss, return it from fn."
+            )
+        if made := _parameters_made_here(graph, forward):
+            texts["parameters"] = (
+                f"the result depends on parameters that were made on the worker ({made}), behind "
+                "a cache or per_worker, and so never train. Make the module in the trainer and "
+                "pass it as a keyword, or freeze it with requires_grad_(False)."
+            )
+    written = [key for key, value in sample.made.items() if _differs(value, sample.arrays[key])]
+    return [texts, written] if texts or written else []
+
+
+def _graph(forward: Forward) -> set[Any]:
+    nodes = [getattr(value, "grad_fn", None) for value in forward.output.values.values()]
+    seen = {None}
+    while nodes:
+        if (node := nodes.pop()) not in seen:
+            seen.add(node)
+            nodes += [following for following, _ in node.next_functions]  # type: ignore[union-attr]
+    return seen
+
+
+def _left_on(modules: list[torch.nn.Module]) -> Iterator[tuple[str, Any]]:
+    for module in modules:
+        for name, value in vars(module).items():
+            value = list(value.values()) if type(value) is dict else value
+            for item in value if type(value) in (list, tuple) else [value]:
+                if isinstance(item, torch.Tensor) and item.grad_fn and name != "_buffers":
+                    yield f"{type(module).__name__}.{name}", item.grad_fn
+
+
+def _parameters_made_here(graph: set[Any], forward: Forward) -> str:
+    """Only those that outlive the sample: the loop would not train any other either."""
+    sent = set(map(id, forward.leaves.values()))
+    variables = (getattr(node, "variable", None) for node in graph)
+    made = [each for each in variables if type(each) is torch.nn.Parameter and id(each) not in sent]
+    ids = set(map(id, made))
+    names = {
+        f"{name if isinstance(name, str) else 'one'} of shape {tuple(value.shape)}"
+        for holder in (gc.get_referrers(*made) if made else ())
+        if isinstance(holder, dict)
+        for name, value in holder.items()
+        if id(value) in ids
+    }
+    return ", ".join(sorted(names)[:4])
+
+
+def _differs(value: Any, sent: Any) -> bool:
+    array = to_array(value) if isinstance(value, torch.Tensor) else value
+    return bool(array.tobytes() != sent.tobytes())

@@ -1,0 +1,145 @@
+"""Objects keep their identity and arrays their layout; what cannot travel is named by its path."""
+
+import ctypes
+import dataclasses
+import math
+import threading
+import types
+
+import numpy as np
+import pytest
+import torch
+from plain import assert_same, leaf
+
+LIMIT = 3
+
+
+class Node:
+    def score(self):
+        return 1
+
+
+def test_samples_are_the_keys_of_a_dict_that_fn_holds(fleet):
+    nodes = [Node() for _ in range(6)]
+    weights = {node: float(at) for at, node in enumerate(nodes[:4])}
+    task = fleet.task(lambda node: weights.get(node))
+    for batch in (nodes, nodes[::-1], nodes[2:3], nodes[4:]):
+        assert task(batch) == [weights.get(node) for node in batch]
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Token:
+    text: str
+
+
+@pytest.mark.parametrize("pad", [object(), Token("pad")], ids=["object", "slots"])
+def test_a_sentinel_is_one_object(fleet, pad):
+    rows = [[1, pad, pad], [pad], [Token("pad"), 2]]
+    assert fleet.map(lambda row, pad: sum(x is not pad for x in row), rows, pad=pad) == [1, 0, 2]
+
+
+class Environment:
+    def __init__(self, start):
+        self.position, self.visited = np.array([start]), []
+
+
+class Agent:
+    def __init__(self):
+        self.envs = [Environment(float(start)) for start in range(3)]
+
+    def rollout(self, env):
+        if env is None:
+            return [len(each.visited) for each in self.envs]
+        env.position += 1
+        env.visited.append(1)
+        env.steps = getattr(env, "steps", 0) + 1
+        return self.envs.index(env), float(env.position[0]), len(env.visited), env.steps
+
+
+@pytest.mark.filterwarnings("error")
+def test_an_environment_that_fn_also_holds_is_fresh_for_every_sample(fleet):
+    agent = Agent()
+    expected = [*((at, at + 1.0, 1, 1) for at in range(3)), [0, 0, 0]]
+    for _ in range(3):
+        assert fleet.map(agent.rollout, [*agent.envs, None] * 4) == expected * 4
+    assert [env.position[0] for env in agent.envs] == [0, 1, 2]
+
+
+def test_a_submodule_that_is_also_a_sample_gets_its_whole_gradient(fleet):
+    heads = torch.nn.ModuleList(torch.nn.Linear(3, 1).double() for _ in range(3))
+
+    def fn(x, head):
+        return (head(x) * heads[0](x)).sum() * list(heads).index(head)
+
+    x = leaf(3, 3)
+    ours = fleet.loss(fn, reduction="sum")(x, list(heads))
+    assert_same(ours, sum(map(fn, x, heads)), [x, *heads.parameters()])
+
+
+def test_a_fortran_ordered_array_arrives_so(fleet):
+    def raw(own, shared):
+        return [list((ctypes.c_double * 6).from_address(a.ctypes.data)) for a in (own, shared)]
+
+    matrix = np.asfortranarray(np.arange(6.0).reshape(2, 3))
+    assert fleet.map(raw, [matrix], shared=matrix) == [raw(matrix, matrix)]
+
+
+def test_eval_sees_the_modules_names(fleet):
+    formulas = ["math.sqrt(4)", "LIMIT + Node().score()"]
+    assert fleet.map(lambda formula: eval(formula), formulas) == [math.sqrt(4), 4]
+
+
+def test_eval_with_a_namespace_of_its_own_sends_no_globals(remote, monkeypatch):
+    monkeypatch.setitem(globals(), "DATA", np.zeros(1_000_000))
+    before = remote.stats()["bytes_sent"]
+    assert remote.map(lambda formula: eval(formula, {"x": abs(-2)}), ["x + 1"]) == [3]
+    assert remote.stats()["bytes_sent"] - before < 100_000
+
+
+class Wrapper:
+    def __init__(self, inner):
+        self.inner = inner
+
+    def __getattr__(self, name):
+        return getattr(self.inner, name)
+
+
+def test_a_sample_may_hold_a_bound_method_or_be_a_wrapper(fleet):
+    node = Node()
+    node.method = node.score
+    assert fleet.map(lambda sample: sample.method(), [node, Wrapper(node)]) == [1, 1]
+
+
+class Trainer:
+    def __init__(self):
+        self.parent = self
+        self.bars = {"train": types.SimpleNamespace(owner=self, lock=threading.Lock())}
+
+    def loss(self, x):
+        return x.sum()
+
+
+def test_what_cannot_travel_is_named_by_its_path(inline):
+    trainer, path = Trainer(), r"\.bars\['train'\]\.lock"
+    with pytest.raises(TypeError, match=rf"^fn\.__self__{path} cannot be sent"):
+        inline.loss(trainer.loss)(torch.ones(2, 3))
+    with pytest.raises(TypeError, match=rf"^keyword 'trainer' \(at `{path}`\)"):
+        inline.map(lambda x, trainer: x, [0], trainer=trainer)
+    with pytest.raises(TypeError, match=rf"^sample 1 of argument 0 \(at `\[0\]{path}`\)"):
+        inline.map(len, [[], [trainer]])
+    with pytest.raises(TypeError, match=rf"through `trainer{path}`"):
+        inline.map(lambda _: trainer, [0])
+
+
+def test_a_long_chain_is_named_by_its_start(inline):
+    chain = None
+    for _ in range(3000):
+        chain = types.SimpleNamespace(next=chain)
+    with pytest.raises(ValueError, match=r"`chain\.next\.next.*nested too deeply"):
+        inline.map(lambda _: chain, [0])
+
+
+def test_no_handle_is_advised_for_what_needs_a_gradient(inline):
+    with pytest.raises(TypeError, match="dense tensors") as caught:
+        inline.loss(torch.sparse.sum)([torch.eye(3).to_sparse().requires_grad_()])
+    assert "per_worker" not in str(caught.value)
