@@ -4,8 +4,8 @@ import torch
 from torch.autograd.function import BackwardCFunction
 
 from ...protocol.errors import SampleError
-from ..inputs.specs import widened
-from .loop import Loop, Outputs, arrays_in
+from ..inputs.specs import requires_grad
+from .loop import Loop, Moves, Outputs
 from .tolerances import eps_of, random_like, weighed
 
 # Kinks spoil a long step and rounding a short one, so each sample is judged by its best.
@@ -32,17 +32,21 @@ def slope_error(
     generator: torch.Generator,
     least_tolerance: float,
 ) -> float:
-    """`gradients` claim to be those of the weighed outputs. Raises if a sample's is not."""
-    points = {id(tensor): widened(tensor.detach()) for tensor in inputs}
-    direction = {key: random_like(at, generator) * _scale(at) for key, at in points.items()}
-    pairs = zip(direction.items(), gradients, strict=True)
-    claimed, size = _by_sample(loop, {key: (g.conj() * along).real for (key, along), g in pairs})
+    """`gradients` claim to be those of the weighed outputs. Raises if a sample's is not.
+
+    It leaves the inputs moved.
+    """
+    points = [tensor.detach().clone() for tensor in inputs]
+    direction = [random_like(at, generator) * _scale(at) for at in points]
+    terms = zip(inputs, direction, gradients, strict=True)
+    claimed, size = _by_sample(loop, [(at, (g.conj() * along).real) for at, along, g in terms])
 
     def values_at(step: float) -> torch.Tensor:
-        moved = {key: at + step * direction[key] for key, at in points.items()}
-        return weighed(loop.run(swap=moved), weights).detach().reshape(len(claimed), -1)
+        moved = (at + step * along for at, along in zip(points, direction, strict=True))
+        outputs = loop.run(moves=list(zip(inputs, moved, strict=True)))
+        return weighed(outputs, weights).detach().reshape(len(claimed), -1)
 
-    eps = eps_of(points.values())
+    eps = eps_of(points)
     unit, centre = eps ** (1 / 3), values_at(0)
     tolerance = max(10 * unit, least_tolerance)
     # A slope that rounding hides even from the longest step is no evidence either way.
@@ -72,16 +76,21 @@ def _scale(point: torch.Tensor) -> float:
     return float(point.abs().nan_to_num(0, 0).mean().nan_to_num()) or 1.0
 
 
-def _by_sample(loop: Loop, terms: dict[int, torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor]:
+def _by_sample(loop: Loop, terms: Moves) -> tuple[torch.Tensor, torch.Tensor]:
     """Each sample's sum of the terms, and their norm. One total if samples share a tensor."""
-    # After the split, requiring grad is what tells a term from the other arguments.
-    marked = {key: term.double().requires_grad_() for key, term in terms.items()}
-    shared = sum(id(tensor) in terms for tensor in arrays_in(loop.batch)) > len(terms)
-    sums, norms = [], []
-    for sample in [list(marked.values())] if shared else loop.samples(marked):
-        own = [each for each in arrays_in(sample) if getattr(each, "requires_grad", False)]
-        flat = [each.detach().cpu().flatten() for each in own]
-        joined = torch.cat([torch.zeros(0, dtype=torch.float64), *flat])
-        sums.append(joined.sum())
-        norms.append(joined.norm())
-    return torch.stack(sums), torch.stack(norms)
+    # Each term takes its tensor's place, so that it is split as that is.
+    batch = loop.split(terms)[0]
+    singles = batch.singles or [{}] * batch.count
+    samples = [
+        [rows[at] for rows in batch.rows.values() if requires_grad(rows)]
+        + list(filter(requires_grad, singles[at].values()))
+        for at in range(batch.count)
+    ]
+    joined = list(map(_joined, samples))
+    if sum(map(len, joined)) != sum(term.numel() for _, term in terms):
+        joined = [_joined([term for _, term in terms])]
+    return torch.stack(list(map(torch.sum, joined))), torch.stack(list(map(torch.norm, joined)))
+
+
+def _joined(terms: list[torch.Tensor]) -> torch.Tensor:
+    return torch.cat([torch.zeros(0).double(), *(each.detach().real.flatten() for each in terms)])

@@ -1,21 +1,28 @@
-"""The plain Python loop over the samples, written apart from the fleet so that it can judge it."""
+"""The plain Python loop over the samples, on the user's own objects, to judge the fleet by."""
 
+import contextlib
 import copy
 import pkgutil
 from collections import UserDict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 import torch
-from torch.nn.utils.rnn import PackedSequence, unpack_sequence
+from torch.nn.utils.rnn import PackedSequence
 
 from ...protocol import seeding, trees
-from ...protocol.work import LOSS, RETURNED
+from ...protocol.trees import Tree
+from ...protocol.work import ITEM, LOSS, RETURNED, ROW
 from ..inputs.call import Options, draw_seed
-from ..inputs.specs import widened
+from ..inputs.capture import Capture
+from ..inputs.parts import Store
+from ..inputs.specs import CPU, dtype_for_fn, widened
+from ..inputs.split import Batch
+from .state import State
 
 Outputs: TypeAlias = list[list[torch.Tensor]]  # each sample's, flattened
+Moves: TypeAlias = Sequence[tuple[torch.Tensor, torch.Tensor]]  # tensors, with new values
 
 
 def map_tensors(value: Any, change: Callable[[Any], Any]) -> Any:
@@ -33,31 +40,6 @@ def map_tensors(value: Any, change: Callable[[Any], Any]) -> Any:
     return value
 
 
-def arrays_in(value: Any) -> list[Any]:
-    found: list[Any] = []
-    map_tensors(value, found.append)
-    return found
-
-
-def samples_of(batch: Sequence[Any], dimensions: int) -> list[tuple[Any, ...]]:
-    return list(zip(*(_unbind(argument, dimensions) for argument in batch), strict=True))
-
-
-def _unbind(value: Any, dimensions: int) -> list[Any]:
-    if isinstance(value, PackedSequence):
-        return unpack_sequence(value)
-    if isinstance(value, Mapping):
-        return [
-            dict(zip(value, row, strict=True))
-            for row in samples_of(list(value.values()), dimensions)
-        ]
-    if trees.fields_of(value):
-        return [getattr(value, "_make", type(value))(row) for row in samples_of(value, dimensions)]
-    if dimensions == 1:
-        return list(value)
-    return [inner for item in value for inner in _unbind(item, dimensions - 1)]
-
-
 def flatten(output: Any) -> list[torch.Tensor]:
     """The numbers in one sample's output, on the CPU."""
     if isinstance(output, Mapping):
@@ -69,6 +51,29 @@ def flatten(output: Any) -> list[torch.Tensor]:
     return [output.cpu() if isinstance(output, torch.Tensor) else torch.tensor(np.array(output))]
 
 
+@contextlib.contextmanager
+def on_the_cpu(tensors: Iterable[torch.Tensor]) -> Iterator[None]:
+    """Within it, wherever they are held, the tensors are what a worker gets: leaves on the CPU.
+
+    Each object takes another tensor's place. Setting its `data` would cut it off from DDP's hooks.
+    """
+
+    def swap(*pair: torch.Tensor) -> None:
+        # Its weak references would forbid the swap.
+        torch.clear_autocast_cache()
+        torch._C._swap_tensor_impl(*pair)
+
+    with contextlib.ExitStack() as stack:
+        if torch.get_default_device() != CPU:
+            stack.enter_context(CPU)
+        for tensor in tensors:
+            if tensor.requires_grad or not tensor.is_cpu or tensor.dtype != dtype_for_fn(tensor):
+                twin = widened(tensor.detach().to(CPU, copy=True))
+                swap(tensor, twin.requires_grad_(tensor.requires_grad))
+                stack.callback(swap, tensor, twin)
+        yield
+
+
 class Loop:
     """Runs fn here, giving each sample the seed and the form of inputs that a worker would."""
 
@@ -78,43 +83,47 @@ class Loop:
         options: Options,
         batch: Sequence[Any],
         keywords: dict[str, Any],
-        modules: list[torch.nn.Module],
+        state: State,
+        store: Store,
     ) -> None:
         self._fn = pkgutil.resolve_name(fn) if isinstance(fn, str) else fn
-        self._options, self.batch, self._keywords = options, list(batch), keywords
-        self._buffers = [
-            (module, name, buffer, buffer.clone())
-            for module in modules
-            for name, buffer in module.named_buffers(recurse=False)
-        ]
-        self._random_state = torch.get_rng_state()
-        self._seed = draw_seed()
+        self._options, self._batch, self._keywords = options, batch, keywords
+        self._state, self._store = state, store
+        self._unmoved = self.split([])
 
-    def reset(self) -> None:
-        """Undoes what a run has changed. The fleet's next call then draws this loop's seed."""
-        torch.set_rng_state(self._random_state)
-        for module, name, buffer, saved in self._buffers:
-            buffer.data.copy_(saved)
-            setattr(module, name, buffer)
+    def split(self, moves: Moves) -> tuple[Batch, Capture, int]:
+        """The samples, with the seed that a call would draw. The moves last until a `restore`."""
+        for tensor, value in moves:
+            tensor.data.copy_(value)
+        with seeding.restored():
+            capture = Capture(self._store)
+            return Batch(self._batch, self._options.batch_dims, capture), capture, draw_seed()
 
-    def samples(self, swap: Mapping[int, torch.Tensor]) -> list[tuple[Any, ...]]:
-        """`swap` has stand-ins for some of the batch's tensors, by their ids."""
-        batch = map_tensors(self.batch, lambda tensor: swap.get(id(tensor), tensor))
-        return samples_of(batch, self._options.batch_dims)
-
-    def run(self, backwards: bool = False, swap: Mapping[int, torch.Tensor] = {}) -> Outputs:
+    def run(self, backwards: bool = False, moves: Moves = (), afresh: bool = True) -> Outputs:
         """The outputs are in sample order, whatever the order of running."""
-        self.reset()
-        samples = self.samples(swap)
-        outputs: Outputs = [[] for _ in samples]
+        if afresh:
+            self._state.restore()
+        batch, capture, seed = self.split(moves) if moves else self._unmoved
+        outputs: Outputs = [[] for _ in range(batch.count)]
         keywords = map_tensors(self._keywords, self._as_fn_sees)
+        # Indexing would give each sample's backward the whole batch's size.
+        rows = {key: list(each) for key, each in batch.rows.items()}
+        wrappings = (self._options.source == RETURNED) + self._options.has_aux
+
+        def leaf(tree: Tree) -> Any:
+            if tree[0] not in (ROW, ITEM):
+                return capture._objects[tree[1]]
+            column = rows[tree[1]] if tree[0] == ROW else batch._lists[tree[1]][1]
+            return map_tensors(column[index], lambda each: _own(self._as_fn_sees(each)))
+
         with seeding.restored(), torch.autocast("cpu", enabled=False):
-            for index in range(len(samples))[:: -1 if backwards else 1]:
-                arguments = map_tensors(samples[index], lambda each: _own(self._as_fn_sees(each)))
-                seeding.seed(self._seed, index, 0)
+            for index in range(batch.count)[:: -1 if backwards else 1]:
+                arguments = [trees.fill(tree, leaf) for tree in batch.arguments]
+                seeding.seed(seed, index, 0)
                 output = self._fn(*arguments, **keywords)
-                returned = self._options.source == RETURNED
-                outputs[index] = flatten(output[0] if returned else output)
+                for _ in range(wrappings):
+                    output = output[0]
+                outputs[index] = flatten(output)
                 if self._options.kind == LOSS:
                     outputs[index] = [outputs[index][0].reshape(())]
         return outputs

@@ -24,7 +24,7 @@ from .protocol.errors import (
 )
 
 if TYPE_CHECKING:
-    from .gpu_side.check.report import check
+    from .gpu_side.check.comparison import check
     from .gpu_side.connect import connect
     from .gpu_side.fleet import Fleet
     from .gpu_side.on_ray import launch_on_ray
@@ -53,7 +53,7 @@ _HOMES = {
     "Fleet": "fleet",
     "Pending": "pending",
     "SPSA": "options",
-    "check": "check.report",
+    "check": "check.comparison",
     "connect": "connect",
     "launch_on_ray": "on_ray",
 }

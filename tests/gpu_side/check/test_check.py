@@ -215,3 +215,44 @@ def test_wrong_arguments_are_refused(local):
         check(torch.sum, batch(2, 3))
     with pytest.raises(ValueError, match="at least one sample"):
         check(local.loss(torch.sum), batch(0, 3))
+
+
+@pytest.mark.parametrize("factor", [3, 2])
+def test_aux_is_set_aside_for_every_source_of_gradients(local, factor):
+    returned = local.loss(
+        lambda x: (((x**3).sum(), {"pid": os.getpid()}), factor * x**2),
+        grad="returned",
+        has_aux=True,
+    )
+    by_autograd = local.layer(lambda x: (Cubic.apply(x, factor), os.getpid()), has_aux=True)
+    for x in (returned, by_autograd):
+        if factor == 3:
+            assert check(x, batch(4, 3)).gradient_error < 1e-4
+        else:
+            with pytest.raises(SampleError, match="gradient is wrong"):
+                check(x, batch(4, 3))
+
+
+def test_check_finite_names_its_sample(local):
+    criterion, x = local.loss(torch.log, check_finite=True), batch(3).abs()
+    assert check(criterion, x).value_error < 1e-9
+    with pytest.raises(SampleError, match="sample 1"):
+        check(criterion, x * torch.tensor([1, -1, 1]))
+
+
+class Foreign:
+    """Another library's array."""
+
+    def __init__(self, array):
+        self._array, self.shape = np.asarray(array), np.shape(array)
+
+    def __array__(self, dtype=None, copy=None):
+        return self._array.copy()
+
+
+def test_other_libraries_arrays_are_compared(local):
+    criterion = local.loss(lambda x: tuple(map(Foreign, cubic(x))), grad="returned", numpy=True)
+    layer = local.layer(
+        lambda x: Foreign(x**2), grad=lambda g, _, x: Foreign(2 * g * x), numpy=True
+    )
+    assert max(check(x, batch(4, 3)).gradient_error for x in (criterion, layer)) < 1e-4
