@@ -3,7 +3,7 @@ VENV ?= .venv
 TORCH ?= 2.13.0
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-core test-oldest lint docs bench soak
+.PHONY: demo test test-core test-oldest lint docs bench gpu soak
 
 demo: $(VENV)/.has-examples
 	$(BIN)/python examples/forecast.py
@@ -29,6 +29,10 @@ docs: $(VENV)/.has-dev
 bench: $(VENV)/.has-bench
 	$(BIN)/python -m benchmarks
 	$(BIN)/python -m benchmarks.chart out/benchmarks.json out/benchmarks.png
+
+gpu: $(VENV)/.has-dev
+	$(BIN)/python -m pytest --accelerator=cuda
+	$(BIN)/python -m benchmarks.gpu
 
 soak: $(VENV)/.has-examples
 	$(BIN)/python -m benchmarks.soak

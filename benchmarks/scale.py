@@ -1,24 +1,17 @@
-"""Many workers, their start-up, and a GPU."""
+"""Many workers, and their start-up."""
 
-import functools
-import os
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
-
-import torch
 
 import lossfleet
 
-from . import losses, workloads
+from . import workloads
 from .contender import Lossfleet
 from .meter import measure, share_of_ideal
 from .processes import idle_percent, own_processes
-from .race import launch, line_up, race, speed, summarise
+from .race import launch, summarise
 from .results import Figure, Options, Result
-from .workloads import Batch, Loss, Step
-
-GPU_CORES = 16
+from .workloads import Loss
 
 
 class Crowd(Lossfleet):
@@ -64,54 +57,9 @@ def _start_up(options: Options) -> Result:
     return Result("start-up", description, [figure], {"1 worker": one, "16 workers": many})
 
 
-@dataclass(frozen=True, kw_only=True)
-class AfterModel(Loss):
-    """A model on the device, then the loss. The loop runs the loss on the CPU as well."""
-
-    device: str
-
-    @functools.cached_property
-    def model(self) -> torch.nn.Module:
-        torch.manual_seed(0)
-        width, nn = self.shape[-1], torch.nn
-        layers = nn.Linear(width, 512), nn.Tanh(), nn.Linear(512, width)
-        return nn.Sequential(*layers).to(self.device)
-
-    def inputs(self, step: int) -> Batch:
-        self.model.zero_grad()
-        batch = super().inputs(step)
-        features = batch.pred.detach().to(self.device).requires_grad_()
-        return Batch(features, batch.target.to(self.device))
-
-    def plain(self, batch: Batch) -> None:
-        super().plain(Batch(self.model(batch.pred).cpu(), batch.target.cpu()))
-        batch.pred.grad.sum().item()  # waits for the device
-
-    def through(self, fleet: "lossfleet.Fleet") -> Step:
-        criterion = fleet.loss(losses.recurrence_error)
-
-        def step(batch: Batch) -> None:
-            criterion(self.model(batch.pred), batch.target).backward()
-            batch.pred.grad.sum().item()
-
-        return step
-
-
-def _gpu(options: Options) -> Result:
-    timings = {}
-    if torch.cuda.is_available() and len(os.sched_getaffinity(0)) >= GPU_CORES:
-        loss = workloads.sequential(options.size(100, 2), samples=256)
-        with line_up(["loop", "lossfleet"], replace(options, workers=GPU_CORES)) as teams:
-            timings = race(teams, AfterModel(**vars(loss), device="cuda"), options)
-    description = "a GPU model and 256 samples of the sequential loss; needs CUDA and 16 cores"
-    figure = Figure("speed over the loop", speed(timings, "loop"), "x", 14)
-    return Result("gpu", description, [figure], timings)
-
-
 MEASUREMENTS = {
     "many-workers": _many_workers,
     "start-up": _start_up,
-    "gpu": _gpu,
 }
 NAMES = tuple(MEASUREMENTS)
 

@@ -33,8 +33,9 @@ class Fleet:
 
     Args:
         workers: how many. By default the cores that this process may use, divided by ``threads``
-            and by ``LOCAL_WORLD_SIZE``. With 0, samples run in this process, where ``pdb`` works
-            but timeouts and crash handling do not.
+            and by the ranks that torchrun, Lightning or ``mp.spawn`` has started on this machine.
+            With 0, samples run in this process, where ``pdb`` works but timeouts and crash
+            handling do not.
         threads: compute threads in each worker.
         retries: how often a sample runs again after it has killed its worker.
         initializer: a callable, ``"package.module:name"``, or the name of a module to import. It
