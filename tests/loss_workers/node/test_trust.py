@@ -3,6 +3,7 @@
 import logging
 import os
 import traceback
+import typing
 
 import pytest
 import torch
@@ -104,8 +105,9 @@ LISTED = "torch.nn.functional:huber_loss"
 
 @pytest.fixture(scope="module")
 def restricted(key_file):
+    only = "--only", LISTED, "--only", "builtins:len"
     with (
-        serving("--workers", 1, "--key-file", key_file, "--only", LISTED) as node,
+        serving("--workers", 1, "--key-file", key_file, *only) as node,
         lossfleet.connect(node.address, key_file=key_file) as fleet,
     ):
         yield fleet
@@ -118,6 +120,20 @@ def test_only_runs_a_listed_name(restricted):
     expected = torch.nn.functional.huber_loss(pred, target, delta=0.5)
     torch.testing.assert_close(loss, expected)
     torch.testing.assert_close(*(torch.autograd.grad(each, pred) for each in (loss, expected)))
+
+
+class Pair(typing.NamedTuple):
+    """Each version of Python gives such a class other attributes."""
+
+    first: torch.Tensor
+    second: float = 0.0
+
+
+@pytest.mark.slow
+def test_only_takes_a_typed_named_tuple(restricted):
+    pairs = Pair(torch.ones(2), torch.zeros(2))
+    assert restricted.map("builtins:len", pairs) == [2, 2]
+    assert restricted.map("builtins:len", [Pair(torch.ones(3))]) == [2]
 
 
 @pytest.mark.slow
