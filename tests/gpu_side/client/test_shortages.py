@@ -5,6 +5,7 @@ import ctypes
 import os
 import resource
 import socket
+import sys
 import tempfile
 import threading
 import time
@@ -43,6 +44,8 @@ def assert_works(fleet):
 
 @contextlib.contextmanager
 def limited(process, kind, most):
+    if not hasattr(process, "rlimit"):
+        pytest.skip("needs prlimit")
     before = process.rlimit(kind)
     process.rlimit(kind, (most, before[1]))
     try:
@@ -204,6 +207,7 @@ def test_a_node_with_no_room_for_a_call_fails_that_call_alone(kind, key_file, tm
         assert fleet.stats()["retries"] == fleet.stats()["restarts"] == 0
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="needs a limit on address space")
 def test_a_worker_that_ran_out_of_memory_is_replaced(fleet, tmp_path):
     def leak(_):
         """Address space only: no page is touched."""

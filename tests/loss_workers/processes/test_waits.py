@@ -99,6 +99,30 @@ def test_time_spent_suspended_is_not_a_samples(local, tmp_path, levels):
     assert (pending.result(60), local.stats()["retries"]) == ([None], retries)
 
 
+SUSPENDED_TRAINER = """
+import time, lossfleet
+def sample(_):
+    print("begun", flush=True)
+    for _ in range(50):
+        time.sleep(0.01)
+fleet = lossfleet.Fleet(1)
+fleet.task(sample, timeout=3)([0])
+print(fleet.stats()["retries"], fleet.stats()["restarts"])
+"""
+
+
+@pytest.mark.slow
+def test_a_job_that_is_suspended_whole_loses_no_process():
+    """For longer than any one of them may be stopped or silent."""
+    command = [sys.executable, "-c", SUSPENDED_TRAINER]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as trainer:
+        assert trainer.stdout.readline() == "begun\n"
+        root = psutil.Process(trainer.pid)
+        with stopped(*reversed([root, *root.children(recursive=True)])):
+            time.sleep(10)
+        assert (trainer.stdout.read(), trainer.wait()) == ("0 0\n", 0)
+
+
 # Ten minutes of its workers' time pass in two seconds.
 HASTY_NODE = """
 from lossfleet.loss_workers import cli
