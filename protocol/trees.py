@@ -155,6 +155,14 @@ def leaves(tree: Tree) -> Iterator[Tree]:
             yield tree
 
 
+def with_fields(cls: type, fields: dict[str, Any]) -> Any:
+    """A sample of a dataclass. The batch's `__post_init__` has run, and must not run again."""
+    made: Any = object.__new__(cls)
+    for name, value in fields.items():
+        object.__setattr__(made, name, value)
+    return made
+
+
 @functools.lru_cache(256)
 def named_tuple(name: str, *fields: str) -> type:
     return collections.namedtuple(name, fields, rename=True)

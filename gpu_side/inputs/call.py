@@ -91,6 +91,8 @@ def take_apart(
                 "with functools.partial to share it without this warning.",
             )
     differences.of_tensors(call.specs, originals, once)
+    for topic, doubt in call.doubts.items():
+        once.warn(topic, doubt)
     if capture.generator:
         differences.of_generator(*capture.generator, once)
     return call, Originals(originals, capture.modules)
@@ -118,7 +120,7 @@ class Call:
             for name, value in keywords.items()
         }
         batch = Batch(arguments, options.batch_dims, capture)
-        self.program = capture.program()
+        self.program, self.doubts = capture.program(), batch.doubts()
         self.handles = [part for handle in capture.handles.values() for part in handle.parts]
         self.count, self.shape, self.named_tuples = batch.count, batch.shape, capture.named_tuples
         self._lifetimes = capture.lifetimes() if capture.tensors else {}

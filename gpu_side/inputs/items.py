@@ -20,6 +20,7 @@ from .paths import path_to
 from .pickling import GENERATORS, is_global_generator, travels_by_value
 from .specs import is_dense, leaf_of
 
+UNSIZED = trees.SCALARS - {str, bytes}
 _SHARED = (Handle, np.ufunc, torch.jit.ScriptFunction)
 
 
@@ -45,6 +46,7 @@ class Item:
 
     def __init__(self, capture: Capture, modules: Modules, index: int) -> None:
         self.tensors: dict[str, Any] = {}
+        self.text_bytes = 0  # of its strings and bytes
         self._capture, self._modules, self._index = capture, modules, index
         self._leaves: dict[int, Tree] = {}
         self._objects: list[Any] = []
@@ -58,7 +60,7 @@ class Item:
         for value, name in zip(values, names, strict=True):
             self._capture.blame = name
             try:
-                found.append(trees.lift(value, self._leaf, self._capture.kind))
+                found.append(trees.lift(value, self._leaf, self._capture.kind, UNSIZED))
             except Exception as error:
                 raise refusal(f"sample {self._index} of {name}", error) from error
         if not self._objects:
@@ -85,6 +87,9 @@ class Item:
         self._described[1] = self._pickle(self._objects)
 
     def _leaf(self, value: Any) -> Tree:
+        if type(value) in (str, bytes):
+            self.text_bytes += len(value)
+            return value
         leaf = self._leaves.get(id(value))
         if leaf is not None:
             return leaf

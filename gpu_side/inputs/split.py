@@ -2,7 +2,7 @@
 
 import collections
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence, Sized
 from typing import Any
 
 import numpy as np
@@ -13,8 +13,9 @@ from ...protocol import trees
 from ...protocol.tensors import dtype_name
 from ...protocol.trees import ARRAY, DICT, NAMED, TENSOR, Tree
 from ...protocol.work import ITEM, ROW
+from . import containers
 from .capture import Capture, refusal
-from .items import Item, Modules
+from .items import UNSIZED, Item, Modules
 from .specs import dtype_for_fn, is_dense
 
 MAX_SAMPLES = 1_000_000
@@ -23,6 +24,10 @@ MAX_SAMPLE_BYTES = 4 << 30
 _NESTED = (list, tuple, range, torch.Tensor, np.ndarray)
 _RULE = (
     "Positional arguments are split per sample; pass a value that all samples share as a keyword."
+)
+_COLLATED = (
+    "If a DataLoader made it of a tuple or list in each sample, pass torch.stack(it, dim=1) or "
+    "list(zip(*it)) in its place"
 )
 
 
@@ -39,6 +44,8 @@ class Batch:
         self._dimensions, self._capture = dimensions, capture
         self._lists: list[tuple[str, Sequence[Any]]] = []
         self._first = ""
+        # Fields that default_collate may have made, each with the samples that it would then have.
+        self._collated: dict[str, int] = {}
         self.arguments = [
             self._split(argument, f"argument {position}", 1)
             for position, argument in enumerate(arguments)
@@ -50,6 +57,18 @@ class Batch:
         _check_size(row_bytes, "each sample")
         if self._lists:
             self._describe_items(row_bytes)
+
+    def doubts(self) -> dict[str, str]:
+        """By name, a warning for each field that could as well be read the other way."""
+        if not (lengths := set(self._collated.values())):
+            return {}
+        if len(self._collated) < len(self.rows) + len(self._lists):
+            lengths.add(self.count)
+        return {
+            name: f"{name} is a list, so each sample gets one of its items. {_COLLATED}. If it is "
+            "meant so, torch.stack(it) or a tuple says the same without this warning."
+            for name in (self._collated if len(lengths) == 1 else ())
+        }
 
     def keys(self, index: int) -> Iterator[tuple[int, str]]:
         """A sample's tensors and arrays outside objects, in order, each with its argument."""
@@ -70,30 +89,37 @@ class Batch:
             return self._split_array(value, name)
         if isinstance(value, PackedSequence):
             return self._split_list(_sequences(value), name)
+        if value is None and depth > 1:
+            return None
         fields = trees.fields_of(value)
         if not fields and isinstance(value, (list, tuple, range)):
+            may_be_collated = depth > 1 and type(value) is list and self._dimensions == 1
+            if may_be_collated and (length := containers.collated_length(value)):
+                self._collated[name] = length
             return self._split_list(value, name)
-        if not fields and not isinstance(value, Mapping):
-            raise TypeError(
-                f"{name} is of type {type(value).__name__}, which has no samples. {_RULE}"
-            )
+        if not fields and not (structure := containers.fields_of(value, self._dimensions)):
+            return self._split_list(_samples_of(value, name), name)
         if depth > trees.MAX_DEPTH:
             raise refusal(name.partition("[")[0], trees.TooDeep())
         cls = type(value)
         self._capture.blame = name
         if fields:
-            pairs = zip(fields, value, strict=True)
-            items = [self._split(item, f"{name}.{field}", depth + 1) for field, item in pairs]
+            named = zip(fields, value, strict=True)
+            items = [self._split(item, f"{name}.{field}", depth + 1) for field, item in named]
             return [NAMED, items, list(fields), self._capture.kind(cls), cls.__name__]
-        items = [self._split(item, f"{name}[{key!r}]", depth + 1) for key, item in value.items()]
-        keys = [self._capture.tree(key, name) for key in value]
-        return [DICT, items, keys, self._capture.kind(cls) if _rebuilds(value) else None]
+        assert structure
+        pairs, make = list(structure[0].items()), structure[1]
+        items = [self._split(item, f"{name}[{key!r}]", depth + 1) for key, item in pairs]
+        keys = [self._capture.tree(key, name) for key, _ in pairs]
+        return [DICT, items, keys, None if make is None else self._capture.leaf(make)]
 
     def _split_array(self, value: Any, name: str) -> Tree:
         dimensions = self._dimensions
         if value.ndim < dimensions:
             needed = "no dimension" if dimensions == 1 else f"fewer than {dimensions} dimensions"
             raise ValueError(f"{name} has shape {tuple(value.shape)}: {needed} to split. {_RULE}")
+        if getattr(value, "is_nested", False):
+            return self._split_list(value.unbind(), name)
         try:
             dense = is_dense(value)
         except TypeError as error:
@@ -134,7 +160,11 @@ class Batch:
             self._first, self.shape = name, shape
         elif shape != self.shape:
             ours, first = (" x ".join(map(str, sizes)) for sizes in (shape, self.shape))
-            raise ValueError(f"{name} has {ours} samples but {self._first} has {first}. {_RULE}")
+            advice = _RULE
+            for list_name, (other, *_) in ((self._first, shape), (name, self.shape)):
+                if self._collated.get(list_name) == other:
+                    advice = f"{list_name} is a list, with one item a sample. {_COLLATED}."
+            raise ValueError(f"{name} has {ours} samples but {self._first} has {first}. {advice}")
 
     def _describe_items(self, row_bytes: int) -> None:
         names = [name for name, _ in self._lists]
@@ -143,12 +173,16 @@ class Batch:
 
         def describe(index: int) -> tuple[list[Any], dict[str, Any]]:
             values = samples[index]
+            if UNSIZED.issuperset(map(type, values)):
+                return [list(values), None], {}
             if trees.SCALARS.issuperset(map(type, values)):
+                size = sum([len(each) for each in values if type(each) not in UNSIZED])
+                _check_size(row_bytes + size, f"sample {index}")
                 return [list(values), None], {}
             item = Item(self._capture, modules, index)
             described = item.describe(values, names)
             size = sum(map(_bytes, item.tensors.values())) + len(described[1] or b"")
-            _check_size(row_bytes + size, f"sample {index}")
+            _check_size(row_bytes + size + item.text_bytes, f"sample {index}")
             return described, item.tensors
 
         found = [describe(index) for index in range(self.count)]
@@ -159,20 +193,18 @@ class Batch:
         self.singles = [tensors for _, tensors in found]
 
 
-def _rebuilds(mapping: Mapping[Any, Any]) -> bool:
-    """Whether a sample can be a mapping of the same class too, made as ``cls(a_dict)``."""
-    cls = type(mapping)
-    if cls is dict or not issubclass(cls, (dict, collections.UserDict)):
-        return False
-    # A class with a constructor of its own may refuse a dict, or take it for its first field.
-    try:
-        again = cls(dict(mapping))
-        return len(again) == len(mapping) and all(
-            isinstance(again[key], Mapping) == isinstance(item, Mapping)
-            for key, item in mapping.items()
-        )
-    except Exception:
-        return False
+def _samples_of(value: Any, name: str) -> list[Any]:
+    """Those of a collection that is neither a list nor a tensor."""
+    advice = containers.advice_against(value)
+    if advice is None and isinstance(value, Sized):
+        if isinstance(value, Iterable) or hasattr(value, "__getitem__"):
+            _check_count(len(value), name)
+            return list(containers.in_order(value))
+    elif advice is None and isinstance(value, Iterable):
+        advice = "It has no length: pass list(it), or use imap. "
+    raise TypeError(
+        f"{name} is of type {type(value).__name__}, which has no samples. {advice or ''}{_RULE}"
+    )
 
 
 def _sequences(packed: PackedSequence) -> list[torch.Tensor]:

@@ -1,5 +1,7 @@
 """Gradients that the user wrote: those that fn returns, and those of a vjp."""
 
+import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -80,7 +82,10 @@ class _Filing:
     def _file_each(self, tree: Tree, gradient: Any, path: tuple[Any, ...]) -> None:
         items = tree[1]
         if tree[0] == DICT:
-            if not isinstance(gradient, dict):
+            if dataclasses.is_dataclass(gradient):
+                names = (field.name for field in dataclasses.fields(gradient))
+                gradient = {name: getattr(gradient, name) for name in names}
+            if not isinstance(gradient, Mapping):
                 raise self._complaint(gradient, path, "a dict")
             for key, item in zip(tree[2], items, strict=True):
                 name = trees.fill(key, repr)
