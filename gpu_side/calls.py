@@ -3,12 +3,14 @@
 Saved models name `Loss`, `Layer` and `Task` in this module, and hold what `__getstate__` returns.
 """
 
+import dataclasses
 import time
-from collections.abc import Hashable, Sequence
+from collections.abc import Generator, Hashable, Iterable, Sequence
 from typing import Any, Protocol
 
 import torch
 
+from . import imap
 from .autograd import buffers
 from .autograd.function import anchor, transforms_active
 from .autograd.outputs import of_no_samples
@@ -76,6 +78,20 @@ class Task(PerSample):
         results: list[Any] = _call(self, batch, shared, True)
         return results
 
+    def imap(self, /, *iterables: Iterable[Any], **shared: Any) -> Generator[Any, None, None]:
+        """As :meth:`Fleet.imap`, with this task's options."""
+        samples, client, seed = imap.samples_of(iterables), self.fleet._running(), draw_seed()
+        # The results before a failed sample are still wanted.
+        task = Task(self.fleet, self.fn, dataclasses.replace(self.options, skip=True))
+        task.history = client.history_for((self.options.kind, code_of(self.fn)))
+        # The length of these batches is nothing that the user chose.
+        task.history.warned.update(f"keyword {name}" for name in shared)
+
+        def submit(batch: list[list[Any]], offset: int) -> Any:
+            return _call(task, batch, shared, False, (seed, offset))
+
+        return imap.stream(samples, submit, lambda: client.workers, self.options.skip)
+
 
 class _Differentiable(PerSample, torch.nn.Module):
     def __init__(self, fleet: HasClient, fn: Any, options: Options, vjp: Any = None) -> None:
@@ -107,8 +123,14 @@ def code_of(fn: Any) -> Hashable:
     return fn if isinstance(fn, str) else code
 
 
-def _call(target: PerSample, batch: Sequence[Any], shared: dict[str, Any], wait: bool) -> Any:
-    """The result if `wait`, and otherwise a `Pending`."""
+def _call(
+    target: PerSample,
+    batch: Sequence[Any],
+    shared: dict[str, Any],
+    wait: bool,
+    place: tuple[int, int] | None = None,
+) -> Any:
+    """The result if `wait`, and otherwise a `Pending`. `place` is a stream's seed and offset."""
     refuse_tracing()
     client, began, options, request = (
         target.fleet._running(),
@@ -124,7 +146,8 @@ def _call(target: PerSample, batch: Sequence[Any], shared: dict[str, Any], wait:
             call, originals = take_apart(
                 client.store, options, functions, batch, shared, history.warned
             )
-            seed, values = draw_seed(), list(map(widened, originals.values))
+            seed, offset = place or (draw_seed(), None)
+            values = list(map(widened, originals.values))
             client.statistics.count(calls=1, samples=call.count)
             if not call.count:
                 pending = Pending(None, of_no_samples(call, originals.values))
@@ -134,6 +157,7 @@ def _call(target: PerSample, batch: Sequence[Any], shared: dict[str, Any], wait:
                 # One each: a tensor that no sample uses must stay out of the result's graph.
                 inputs = [values[at] if wait else anchor(values[at]) for at in call.trainable]
                 request = first = first_request(call, history, seed, values)
+                request.offset = offset
 
                 def assemble() -> Any:
                     seen = first.results.differences, first.results.buffers

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -194,6 +194,23 @@ class Fleet:
         task = self.task(fn)
         task.history = self._running().history_for((TASK, code_of(fn)), warned=True)
         return task(*batch, **shared)
+
+    def imap(
+        self, fn: Function, /, *iterables: Iterable[Any], **shared: Any
+    ) -> Generator[Any, None, None]:
+        """As :meth:`map`, but it reads its inputs lazily, and yields the results in order.
+
+        It holds at most 256 samples for each worker. Its work stops when it is closed or dropped.
+
+        Example::
+
+            >>> import itertools
+            >>> squares = fleet.imap(lambda n: n**2, itertools.count())
+            >>> list(itertools.islice(squares, 4))
+            [0, 1, 4, 9]
+            >>> squares.close()
+        """
+        return self.task(fn).imap(*iterables, **shared)
 
     def share(self, obj: Any) -> Handle:
         """A handle to a constant that is sent once to each worker. ``fn`` must not change it.

@@ -1,6 +1,7 @@
 """The errors that a fleet raises."""
 
 import signal
+from collections.abc import Callable
 from typing import Any
 
 
@@ -14,14 +15,31 @@ class SampleError(FleetError):
     Attributes:
         index: the sample's position in the batch. With several batch dimensions, its position
             once they are flattened.
+        error_type: the qualified name of what ``fn`` raised, such as ``"ValueError"`` or
+            ``"numpy.linalg.LinAlgError"``. None if it raised nothing.
     """
+
+    error_type: str | None = None
+    _replay: Callable[[], None] | None = None
 
     def __init__(self, message: str, index: int) -> None:
         super().__init__(message)
         self.index = index
 
+    def replay(self) -> None:
+        """Runs that one sample in this process, with its inputs and seed as submitted.
+
+        The original exception comes out, so a debugger reaches ``fn``'s own frames. There is no
+        timeout here, and a sample that crashes takes this process with it.
+        """
+        if self._replay is None:
+            raise FleetError(
+                "this error holds no sample to replay: it is a copy, or no worker reported it."
+            )
+        self._replay()
+
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.args[0], self.index)
+        return type(self), (self.args[0], self.index), {"error_type": self.error_type}
 
 
 class WorkerCrashError(SampleError):

@@ -92,7 +92,8 @@ class RequestSpec(NamedTuple):
 
 
 # A chunk's body is what changes from call to call: the part with the CallSpec and the RequestSpec,
-# the seed, the part that graphs are kept under or 0, and the bundles of each of the `places`.
+# the seed, the offset of its samples' indices, the part that graphs are kept under or 0, and the
+# bundles of each of the `places`.
 
 
 class Constant(NamedTuple):
@@ -136,6 +137,8 @@ REDONE = "redone"  # by key, the differentiable outputs that a derivative had to
 BUFFERS = "buffers"  # what sample 0 left: [key, array], or [[module, name], array] if rebound
 DIFFERENCES = "differences"  # [warnings by topic, the keys of the items' arrays that fn wrote to]
 FAILURE = "failure"  # [how, text]; if a warning was raised, `how` goes on with its classes
+ERROR_TYPE = "error type"  # beside a failure: the qualified name of what was raised
+LOGS = "logs"  # the attributes of each `logging.LogRecord`, as text and numbers
 WARNINGS = "warnings"  # [its classes, text, file, line] for each
 
 

@@ -1,14 +1,18 @@
 """A fleet as its calls use it: it starts requests, waits for them, and says how they ended."""
 
 import copy
+import functools
+import logging
 import os
 import time
 import weakref
 from collections.abc import Callable, Hashable
 from concurrent.futures import CancelledError, ThreadPoolExecutor
-from typing import Protocol
+from typing import Any, Protocol
 
-from ...protocol.errors import FleetError
+from ...protocol.errors import FleetError, SampleError
+from ...protocol.messages import Chunk
+from ...protocol.work import TASK
 from ..inputs import user_warnings
 from ..inputs.buffer_pool import BufferPool
 from ..inputs.parts import Store
@@ -116,9 +120,12 @@ class Client:
         """Tells the user what a request that has ended warned of, skipped or failed with."""
         if (results := getattr(request, "results", None)) and results.warnings:
             user_warnings.relay(results.warnings)
+        if results and results.logs:
+            logs, results.logs = results.logs, []
+            _relay_logs(logs)
         if request.error:
             # The request holds its error, and a raised one would hold the request.
-            raise copy.copy(request.error) from request.error.__cause__
+            raise _with_sample(copy.copy(request.error), request) from request.error.__cause__
         if request.pieces > 1:
             request.results.join_pieces(list(request.skipped))
         if request.skipped:
@@ -136,11 +143,16 @@ class Client:
 
     def _report_skipped(self, request: Request) -> None:
         indices, count = sorted(request.skipped), request.call.count
-        first = request.skipped[indices[0]]
-        if len(indices) + len(request.omitted) == count:
+        first, options = request.skipped[indices[0]], request.call.options
+        if len(indices) + len(request.omitted) == count and request.offset is None:
             text = f"every sample failed, so none is left. The first: {first}"
-            raise type(first)(text, first.index)
-        listed = ", ".join(map(str, indices[:20])) + (", ..." if len(indices) > 20 else "")
+            raise _with_sample(type(first)(text, first.index), request)
+        for error in request.skipped.values() if options.kind == TASK else ():
+            _with_sample(error, request)
+        if options.arguments["on_error"] == "raise":
+            return  # A stream raises each error in its turn.
+        listed = ", ".join(str(request.skipped[index].index) for index in indices[:20])
+        listed += ", ..." * (len(indices) > 20)
         self.statistics.count(skipped=len(indices))
         lost = _ONLY_IN_BACKWARD if request.order else ""
         # The total also makes each text a new one, which Python's filters would not hide.
@@ -150,6 +162,32 @@ class Client:
             f"This fleet has skipped {self.statistics.stats()['skipped']:,} so far. This warning "
             "grows rarer, but fleet.stats() counts every skip.",
         )
+
+
+def _with_sample(error: BaseException, request: Request) -> BaseException:
+    if isinstance(error, SampleError):
+        index = error.index - (request.offset or 0)
+        error.error_type = request.results.error_types.get(index)
+        error._replay = functools.partial(_replay, request.alone(index), error.index)
+    return error
+
+
+def _replay(chunk: Chunk, index: int) -> None:
+    from .inline import run_alone
+
+    if (error := run_alone(chunk)) is not None:
+        raise error
+    user_warnings.warn(
+        f"sample {index} did not fail this time. Its failure depends on more than its inputs and "
+        "seed: on time, on the machine, or on state in the worker."
+    )
+
+
+def _relay_logs(groups: list[tuple[int, list[dict[str, Any]]]]) -> None:
+    for _, records in sorted(groups, key=lambda group: group[0]):
+        for record in map(logging.makeLogRecord, records):
+            if (logger := logging.getLogger(record.name)).isEnabledFor(record.levelno):
+                logger.handle(record)
 
 
 def _close(pid: int, steps: list[Callable[[], object]]) -> None:

@@ -232,7 +232,7 @@ class Dispatcher:
         self._requests.remove(request)
         for failure in sorted(request.failures, reverse=True):
             error = error_for(failure, request, self._addresses[failure.node])
-            request.skipped[error.index] = error
+            request.skipped[failure.unit // request.pieces] = error
         fatal = request.failure
         request.settle(fatal and error_for(fatal, request, self._addresses[fatal.node]))
 

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import dataclasses
 import os
 import threading
 import time
@@ -159,6 +160,18 @@ class Inline:
         if self._pid == os.getpid():
             self._pid = 0
             self._dispatcher.close(None)
+
+
+def run_alone(message: Chunk) -> BaseException | None:
+    """Runs a chunk on a node of its own, in this process. Returns what a sample raised."""
+    transport = _InPlace(0)
+    # A node empties the message that it gets.
+    message = dataclasses.replace(message, inputs=[*message.inputs], parts={**message.parts})
+    with _TURN, _like_a_worker(transport.worker.process, 1), contextlib.closing(transport):
+        transport.send(0, message)
+        collections.deque(transport.events(), 0)
+    errors = transport.worker.evaluator.errors
+    return errors.pop() if errors else None
 
 
 @contextlib.contextmanager

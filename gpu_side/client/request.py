@@ -4,6 +4,7 @@ The caller makes a request and waits for it. In between, only the client's threa
 """
 
 import contextlib
+import dataclasses
 import math
 import threading
 import time
@@ -73,6 +74,8 @@ class Request(scheduler.Request):
         self._wanted = wanted if first or self.eager else ()
         self._in_order = shares and call.spec.settings[2]
         self.precedent = history.precedents.setdefault((self.order, bool(wanted)), Precedent())
+        # In a stream of calls, how many samples came before. Seeds and errors count them.
+        self.offset: int | None = None
         self.homes: list[Home] = []  # of its own chunks
         self.skipped: dict[int, SampleError] = {}  # by sample
         self.omitted = list(first.skipped) if first else []
@@ -122,7 +125,8 @@ class Request(scheduler.Request):
         if self._keep and not first:
             self.graphs = store.unique(None)
         bundles = [part for snapshot in snapshots for part in snapshot.bundles]
-        self._body = [description.id, self.seed, self.graphs.id if self.graphs else 0]
+        self._body = [description.id, self.seed, self.offset or 0]
+        self._body.append(self.graphs.id if self.graphs else 0)
         self._body += [part.id for part in bundles]
         parts = [description, call.program, self.graphs, *call.trees, *call.handles, *bundles]
         self.parts = {part.id: part for part in parts if part}
@@ -136,10 +140,27 @@ class Request(scheduler.Request):
     def follows(self) -> list[Home]:
         return self._first.homes if self._first else []
 
+    def alone(self, index: int) -> messages.Chunk:
+        """One sample's chunk, for a node that has nothing yet. It holds no other sample."""
+        start, stop = index * self.pieces, (index + 1) * self.pieces
+        chunk = Chunk(next(self._store.ids), self, 0, start, stop, 0.0, 0.0)
+        parts = {key: part.array for key, part in self.parts.items()}
+        message, _ = self.message(chunk, parts, [], False, shares_memory=False)
+        inputs = [array.copy() for array in message.inputs]
+        return dataclasses.replace(
+            message, inputs=inputs, omit=[], skip=False, timeout=0.0, block=0, graphs=0
+        )
+
     def message(
-        self, chunk: Chunk, parts: dict[int, Array], drops: list[int], trace: bool
+        self,
+        chunk: Chunk,
+        parts: dict[int, Array],
+        drops: list[int],
+        trace: bool,
+        shares_memory: bool = True,
     ) -> tuple[messages.Chunk, Lease]:
-        start, stop, arena, options = chunk.start, chunk.stop, self._store.arena, self.call.options
+        start, stop, options = chunk.start, chunk.stop, self.call.options
+        arena = self._store.arena if shares_memory else None
         samples = start // self.pieces, (stop - 1) // self.pieces + 1
         # The node still has the inputs of a chunk to follow.
         snapshots = self.snapshots[1:] if chunk.follows else self.snapshots

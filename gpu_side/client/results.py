@@ -49,6 +49,8 @@ class Results:
         self.redone: dict[int, dict[str, Array]] = {}
         self._sparse: dict[str, dict[int, list[Array]]] = {}
         self.reached: set[str] = set()
+        self.error_types: dict[int, str | None] = {}  # by sample
+        self.logs: list[tuple[int, list[dict[str, Any]]]] = []  # by the start of their group
         self.buffers: list[list[Any]] = []
         self.differences: list[list[Any]] = []
         self.warnings: list[list[Any]] = []  # of failed chunks too, which they may explain
@@ -77,6 +79,10 @@ class Results:
                     self.differences.append([unit // self.spec.pieces, *value])
                 elif name == work.BUFFERS:
                     self.buffers = value
+                elif name == work.ERROR_TYPE:
+                    self.error_types[unit // self.spec.pieces] = value
+                elif name == work.LOGS:
+                    self.logs.append((unit, value))
                 elif name == work.WARNINGS:
                     self.warnings += value
                 else:

@@ -25,11 +25,13 @@ def no_room(refused: Refused, request: Request, node: str) -> FleetError:
 def error_for(failure: Failure, request: Request, node: str | None) -> SampleError:
     """`node` is a remote one's address."""
     index, name, options = failure.unit // request.pieces, request.call.name, request.call.options
+    index += request.offset or 0
     where = f" on node {node}" if node else ""
     when = " in backward" if request.order else ""
     sample, text = f"sample {index}", failure.text
     times = f"{request.retries + 1} times" if request.retries else "once"
-    skip = "" if options.skip or options.kind == LAYER else ', or pass on_error="skip"'
+    skips = options.arguments["on_error"] == "skip"
+    skip = "" if skips or options.kind == LAYER else ', or pass on_error="skip"'
     if node and WORKER_HAS in text:
         text += f" The trainer has {work.versions()}."
     if failure.how == UNLOADABLE:
@@ -54,8 +56,8 @@ def error_for(failure: Failure, request: Request, node: str | None) -> SampleErr
         )
     if failure.how == CRASH:
         return WorkerCrashError(
-            f"{sample} killed its worker {times}{when}{where}: {text}. Run it with "
-            f"Fleet(workers=0) under a debugger{skip}.",
+            f"{sample} killed its worker {times}{when}{where}: {text}. Call this error's "
+            f"replay() under a debugger{skip}.",
             index,
         )
     kind = next(map(warning_error, categories(failure.how)), SampleError)

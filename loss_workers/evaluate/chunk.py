@@ -60,7 +60,8 @@ class Chunk:
 
     def enter(self, manifest: Manifest) -> None:
         """Takes another chunk's inputs. It runs none of the user's code; `load` does."""
-        _, self.start, self.stop, _, (_, self.seed, graphs, *bundles), inputs, _ = manifest
+        _, self.start, self.stop, _, body, inputs, _ = manifest
+        _, self.seed, self.offset, graphs, *bundles = body
         self.graphs: dict[int, Any] = self.session.graphs.setdefault(graphs, {})
         pieces, memory = self.request.pieces, self._memory
         self.first_sample = self.start // pieces

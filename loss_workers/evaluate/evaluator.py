@@ -1,6 +1,8 @@
 """Takes a ticket, runs its group, and makes the report. `fn`'s failures are among the results."""
 
 import collections
+import logging
+import threading
 import warnings
 from typing import Any, BinaryIO
 
@@ -10,6 +12,7 @@ from ...protocol.messages import RAISED, UNLOADABLE
 from ...protocol.settings import class_name
 from .chunk import Chunk
 from .group import Groups
+from .logs import Logs
 from .session import Process, Session
 from .tickets import (
     CLOSING,
@@ -23,7 +26,7 @@ from .tickets import (
     Report,
     Ticket,
 )
-from .tracebacks import explain, with_versions
+from .tracebacks import explain, type_name, with_versions
 from .writer import Mailbox, Writer
 
 _MOST_WARNINGS = 100
@@ -39,6 +42,7 @@ class Evaluator:
         self._chunk = 0  # the one that is loaded
         self._groups: Groups | None = None
         self._warnings: dict[tuple[Any, ...], None] = {}
+        self._logs = Logs(self._sample, process.inline)
         self._event, self._failed_at = FINISHED, -1
         # The last exception, where a debugger in this process can use it.
         self.errors = collections.deque[BaseException](maxlen=int(process.inline))
@@ -86,8 +90,17 @@ class Evaluator:
     def _run_group(self, ticket: Ticket) -> tuple[int, float, float]:
         remember: Any = self._remember
         warnings.showwarning = remember
-        groups = self._groups if ticket.chunk == self._chunk else self._load(ticket)
-        timing = groups.run(ticket.start, ticket.stop, ticket.sum_at) if groups else (0, 0.0, 0.0)
+        logs, logger, timing = self._logs, logging.Logger, (0, 0.0, 0.0)
+        logs.usual, logs.thread = logger.callHandlers, threading.get_ident()
+        try:
+            logger.callHandlers = logs.call_handlers  # type: ignore[method-assign]
+            if groups := self._groups if ticket.chunk == self._chunk else self._load(ticket):
+                timing = groups.run(ticket.start, ticket.stop, ticket.sum_at)
+        finally:
+            logger.callHandlers = logs.usual  # type: ignore[method-assign]
+        if logs.counts:
+            records, logs.records, logs.counts = logs.records, [], {}
+            self._mailbox.write(ticket.start, {work.LOGS: records})
         if self._warnings:
             self._mailbox.write(ticket.start, {work.WARNINGS: list(map(list, self._warnings))})
             self._warnings.clear()
@@ -125,11 +138,15 @@ class Evaluator:
         text = with_versions(error) if isinstance(error, mismatch) else explain(error)
         if how == RAISED and isinstance(error, Warning):
             how = f"{RAISED} {_ancestry(type(error))}"
-        self._mailbox.write(unit, {work.FAILURE: [how, text]})
+        self._mailbox.write(unit, {work.FAILURE: [how, text], work.ERROR_TYPE: type_name(error)})
         if isinstance(error, MemoryError) or "DefaultCPUAllocator: can't allocate" in text:
             self._event = EXHAUSTED
         if is_fatal:
             self._failed_at = unit
+
+    def _sample(self) -> int | None:
+        unit = self._board.read()[1]
+        return self._groups.index(unit) if self._groups and unit >= 0 else None
 
     def _remember(self, text: Any, category: type[Warning], file: str, line: int, *_: Any) -> None:
         if len(self._warnings) < _MOST_WARNINGS:

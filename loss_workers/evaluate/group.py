@@ -54,6 +54,9 @@ class Groups:
         self._writer.enter(manifest)
         self._chunk.load()
 
+    def index(self, unit: int) -> int:
+        return unit // self._request.pieces + self._chunk.offset
+
     def run(self, start: int, stop: int, sum_at: int) -> tuple[int, float, float]:
         """How many units ran, their seconds, and the sum of the squares of those."""
         board, writer, loaded = self._board, self._writer, self._chunk.values.loaded

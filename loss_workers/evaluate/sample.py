@@ -20,7 +20,8 @@ class Sample:
 
     def __init__(self, chunk: Chunk, index: int) -> None:
         position = index - chunk.first_sample
-        self.index, self.seed, self._chunk, self._item = index, chunk.seed, chunk, _NO_ITEMS
+        self.index, self.seed = index + chunk.offset, chunk.seed
+        self._chunk, self._item = chunk, _NO_ITEMS
         self.arrays: dict[str, Array] = {
             key: rows[position, ...] for key, rows in chunk.rows.items()
         }

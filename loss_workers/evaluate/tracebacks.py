@@ -41,6 +41,13 @@ def explain(error: BaseException) -> str:
     return f"{summary}\n\nOn the worker:\n{text}"
 
 
+def type_name(error: BaseException) -> str | None:
+    """As a traceback shows it. None for a broken rule, since fn then raised nothing."""
+    kind = type(error)
+    module = "" if kind.__module__ in ("builtins", "__main__") else f"{kind.__module__}."
+    return None if kind is Misuse else module + kind.__qualname__
+
+
 def with_versions(error: BaseException) -> str:
     """For an error that a difference between the two machines may explain."""
     return f"{explain(error)}\n\n{WORKER_HAS} {versions()}."
