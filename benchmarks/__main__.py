@@ -14,7 +14,17 @@ from .isolation import is_isolated, isolate
 from .results import Options, Result
 
 ROOT = Path(__file__).resolve().parent.parent
-SUITES = ("peers", "calls", "breakeven", "jobs", "cluster", "scale", "memory", "growth")
+SUITES = (
+    "peers",
+    "calls",
+    "breakeven",
+    "jobs",
+    "cluster",
+    "scale",
+    "memory",
+    "growth",
+    "micro_batches",
+)
 OPTIONAL = {"joblib": "joblib", "ray": "ray", "dask": "distributed"}
 THREAD_LIMITS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "NUMBA_NUM_THREADS")
 

@@ -8,6 +8,7 @@ omitted, or in exactly one finished group that has not been undone.
 import itertools
 import math
 from collections import Counter, deque
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
@@ -247,15 +248,25 @@ class Dealer:
         return None
 
     def _next_chunk(self, trainer: Turns) -> Chunk | None:
-        """Of the request with the fewest groups running."""
-        best, fewest = None, math.inf
+        """Of the request with the fewest groups running, unless the oldest is about to end.
+
+        Micro-batches that shared the workers would all end late, while the GPU waits for the first.
+        """
+        best, fewest, is_oldest = None, math.inf, len(trainer.waiting) > 1
         for request, chunks in trainer.waiting.items():
             chunk, running = chunks[0], trainer.running[request]
             if running < fewest and not (chunk.one_at_a_time and chunk.running):
                 best, fewest = chunk, running
-                if not running:
+                if not running or (is_oldest and self._is_short(chunks)):
                     break
+            is_oldest = False
         return best
+
+    def _is_short(self, chunks: Iterable[Chunk]) -> bool:
+        seconds = (
+            math.inf if each.cost.provisional else each.queued * each.cost.mean for each in chunks
+        )
+        return sum(seconds) < _LONGEST_GROUP * self._workers
 
     def _cut(self, chunk: Chunk) -> tuple[int, int]:
         if chunk.round_left <= 0:

@@ -407,6 +407,18 @@ def test_the_request_with_the_fewest_groups_running_goes_first():
     assert following == [2, 2, 1, 1]
 
 
+def test_short_requests_end_one_after_another():
+    dealer, trainer = dealer_of(2), Turns()
+    for request in (1, 2, 3):
+        add(dealer, 16, trainer, request, seconds=0.01)
+    order = []
+    while groups := deal(dealer):
+        order += [group.chunk.request for group in groups]
+        for group in groups:
+            finish(dealer, group, seconds=0.01)
+    assert order == sorted(order) and set(order) == {1, 2, 3}
+
+
 def test_a_group_waits_for_its_home_and_goes_to_another_worker_if_that_dies():
     dealer = dealer_of(2)
     add(dealer, 2, homes=[(0, 1, 2), (1, 2, 2)])
