@@ -1,6 +1,6 @@
-"""Set prediction: the workers match predictions with targets, and the trainer computes the loss.
+"""Set prediction: each image's predictions are matched with its targets, and then scored.
 
-A matching has no gradient, so it is a task. This is how DETR (Carion et al., 2020) trains.
+This is how DETR (Carion et al., 2020) trains. The loss's terms come back for the log with has_aux.
 These matchings are tiny, to keep the run short; a fleet pays off once they outlast a round trip.
 
 Synthetic task: a 12 x 12 image shows one to three spots. The model fills six slots, each with a
@@ -26,15 +26,13 @@ def match(slots, spots):
     return linear_sum_assignment(distances - 0.1 * special.expit(slots[:, 2]))[1]
 
 
-def set_loss(slots, spots, matchings):
+def set_loss(slots, spots):
     """Pull each matched slot to its spot, and teach every slot whether it was matched."""
-    image = torch.cat([torch.full((len(points),), i) for i, points in enumerate(spots)])
-    slot = torch.from_numpy(np.concatenate(matchings))
-    matched = torch.zeros_like(slots[..., 2])
-    matched[image, slot] = 1
-    position = F.l1_loss(slots[image, slot, :2], torch.cat(spots), reduction="sum")
-    presence = F.binary_cross_entropy_with_logits(slots[..., 2], matched, reduction="sum")
-    return (position + 0.1 * presence) / len(slots)
+    chosen = torch.from_numpy(match(slots.detach().numpy(), spots.numpy()))
+    matched = torch.zeros(SLOTS).index_fill(0, chosen, 1)
+    position = F.l1_loss(slots[chosen, :2], spots, reduction="sum")
+    presence = F.binary_cross_entropy_with_logits(slots[:, 2], matched, reduction="sum")
+    return position + 0.1 * presence, {"position": position, "presence": presence}
 
 
 def make_model():
@@ -50,34 +48,37 @@ def make_images(count):
     return torch.stack(images), spots
 
 
-@torch.no_grad()
-def miss_distance(model, images, spots):
-    """Return the mean distance in pixels from a spot to the nearest slot that claims one."""
-    misses = []
-    for slots, points in zip(model(images), spots, strict=True):
-        surest = slots[slots[:, 2].topk(len(points)).indices, :2]
-        misses.append(torch.cdist(points, surest).amin(1))
-    return torch.cat(misses).mean().item() * (SIZE - 1) / 2
+def misses(slots, spots):
+    """Return the distance from each spot to the nearest slot that claims one."""
+    surest = slots[slots[:, 2].topk(len(spots)).indices, :2]
+    return torch.cdist(spots, surest).amin(1)
+
+
+def miss_distance(fleet, model, images, spots):
+    """Return the mean miss in pixels. It needs no gradient, so it is a task."""
+    return torch.cat(fleet.map(misses, model(images), spots)).mean().item() * (SIZE - 1) / 2
 
 
 def main(fleet, steps=300):
     """Train, and return the held-out miss distance before and after."""
     torch.manual_seed(0)
     model, held_out = make_model(), make_images(200)
-    matcher = fleet.task(match, numpy=True)
-    before = miss_distance(model, *held_out)
+    criterion = fleet.loss(set_loss, has_aux=True)
+    before = miss_distance(fleet, model, *held_out)
 
     optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
     scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
-    for _ in range(steps):
+    for step in range(steps):
         images, spots = make_images(32)
-        slots = model(images)
+        loss, terms = criterion(model(images), spots)
         optimizer.zero_grad()
-        set_loss(slots, spots, matcher(slots.detach(), spots)).backward()
+        loss.backward()
         optimizer.step()
         scheduler.step()
+        if step % 100 == 0:
+            print(f"Step {step}:", *(f"{name} {each.mean():.2f}" for name, each in terms.items()))
 
-    after = miss_distance(model, *held_out)
+    after = miss_distance(fleet, model, *held_out)
     print(f"Held-out spots are missed by {before:.1f} pixels before training, {after:.1f} after")
     return before, after
 

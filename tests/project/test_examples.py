@@ -180,15 +180,11 @@ def test_set_loss_gradients_match_the_plain_loop(fleet):
     model = set_prediction.make_model()
     images, spots = set_prediction.make_images(9)
     slots = model(images)
-    matchings = fleet.task(set_prediction.match, numpy=True)(slots.detach(), spots)
-    plain = [
-        set_prediction.match(image_slots.numpy(), points.numpy())
-        for image_slots, points in zip(slots.detach(), spots, strict=True)
-    ]
+    actual, terms = fleet.loss(set_prediction.set_loss, has_aux=True)(slots, spots)
+    values, plain = zip(*map(set_prediction.set_loss, slots, spots), strict=True)
 
-    assert [m.tolist() for m in matchings] == [m.tolist() for m in plain]
-    actual, expected = (set_prediction.set_loss(slots, spots, m) for m in (matchings, plain))
-    assert_same_loss(actual, expected, model.parameters())
+    assert_close(terms, {name: torch.stack([each[name] for each in plain]) for name in plain[0]})
+    assert_same_loss(actual, torch.stack(values).mean(), model.parameters())
 
 
 def cheapest_by_enumeration(costs):
