@@ -40,6 +40,8 @@ def advice_against(value: Any) -> str | None:
         return "It has no order: pass sorted(it). "
     if hasattr(type(value), "columns"):
         return 'For its rows, pass frame.to_dict("records"), or a dict of its columns. '
+    if hasattr(value, "tocsr"):
+        return "For its rows, pass list(it.tocsr()). "
     # It is indexed by key, unless it is a Series, a graph batch or a tensorclass.
     if hasattr(value, "keys") and not any(hasattr(value, name) for name in _BY_POSITION):
         return "Pass a list with one item a sample. "

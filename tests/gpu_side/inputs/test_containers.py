@@ -94,6 +94,13 @@ def test_what_has_no_samples_is_refused_with_advice(inline, batch, advice):
         inline.map(int, batch)
 
 
+def test_sparse_matrix_is_refused_with_advice_that_works(inline):
+    matrix = pytest.importorskip("scipy.sparse").eye(2)
+    with pytest.raises(TypeError, match=r"argument 0 .*list\(it.tocsr\(\)\)"):
+        inline.map(len, matrix)
+    assert inline.map(lambda row: int(row.argmax()), list(matrix.tocsr())) == [0, 1]
+
+
 def test_module_list_and_jagged_tensor_get_gradients(fleet):
     heads = torch.nn.ModuleList(torch.nn.Linear(2, 1).double() for _ in range(2))
     pieces = [leaf(3, 2), leaf(5, 2)]
