@@ -133,15 +133,14 @@ class State:
 
     def _object(self, path: str, value: Any) -> None:
         kind, prefix = type(value), _escaped(path)
-        home = kind.__module__.partition(".")[0]
-        if home == _PACKAGE or (home in sys.stdlib_module_names and home not in _ENTERED):
-            return
         if isinstance(value, dict):
             self._table(prefix + "[{!r}]", value)
         elif isinstance(value, (list, set, collections.deque, bytearray, tuple, frozenset)):
             refill = functools.partial(_refill, value)
             items = self._watch(path, lambda: list(value), refill, _same_items)
             self._ahead += ((f"{path}[{at}]", item) for at, item in enumerate(items))
+        if not _is_its_attributes(kind):
+            return
         self._ahead.append(("", kind))
         if slots := copyreg._slotnames(kind):  # type: ignore[attr-defined]
             self._attributes(prefix + ".{}", value, lambda: _present(value, slots))
@@ -169,6 +168,17 @@ class State:
 
         saved = self._watch(path, read, write, lambda *pair: not _differing(*pair))
         self._ahead += ((path.format(key), saved[key]) for key in saved if key not in skip)
+
+
+def _is_its_attributes(kind: Any) -> bool:
+    """Otherwise they may mirror compiled state, which putting them back would corrupt."""
+    home = kind.__module__.partition(".")[0]
+    if home in _ENTERED or is_own(kind.__module__):
+        return True
+    if home == _PACKAGE or home in sys.stdlib_module_names:
+        return False
+    methods = "__new__", "__reduce__", "__reduce_ex__"
+    return all(getattr(kind, name) is getattr(object, name) for name in methods)
 
 
 def _left_behind(value: Any) -> set[str]:

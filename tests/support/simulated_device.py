@@ -6,6 +6,7 @@ Tests reach it through the `accelerator` fixture of accelerators.py.
 import hashlib
 import os
 import subprocess
+import sys
 import types
 from ctypes import CDLL, c_bool
 from pathlib import Path
@@ -25,7 +26,8 @@ def build():
         root, unfinished = Path(torch.__file__).parent, library.with_suffix(f".{os.getpid()}")
         compile = "g++", "-std=c++20", "-shared", "-fPIC", f"-I{root}/include", SOURCE
         link = f"-L{root}/lib", "-lc10", "-ltorch_cpu", "-o", unfinished
-        subprocess.run([*compile, *link], check=True)
+        under_conda = f"-I{sys.prefix}/include", f"-L{sys.prefix}/lib"
+        subprocess.run([*compile, *under_conda, *link], check=True)
         unfinished.replace(library)
     return library
 

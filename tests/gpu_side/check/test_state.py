@@ -128,3 +128,10 @@ def test_difference_of_the_process_is_told_from_one_of_the_copy(local):
         check(local.loss(lambda x: x.sum() * (os.getpid() == here)), leaf(4, 3))
     with pytest.raises(SampleError, match="cause: the copy of an object"):
         check(local.loss(lambda x: x.sum() * setting.scale), leaf(4, 3))
+
+
+@pytest.mark.slow
+def test_function_that_the_loop_compiles_stays_compiled(local):
+    kernel = pytest.importorskip("numba").njit(lambda x: ((x**2).sum(), 2 * x))
+    assert check(local.loss(kernel, grad="returned", numpy=True), leaf(4, 3)).changed == ()
+    assert kernel.signatures and kernel(np.ones(3))[0] == 3
