@@ -18,6 +18,7 @@ from ..client.client import Client
 from ..inputs.call import Options
 from ..inputs.capture import Capture
 from ..inputs.handles import Handle
+from ..inputs.parts import Store
 from .finite_differences import has_own_backward, slope_error
 from .loop import Loop, Outputs, flatten, map_tensors, on_the_cpu
 from .report import Report, listed
@@ -81,6 +82,16 @@ def _cut_from_their_graph(batch: tuple[Any, ...]) -> tuple[Any, ...]:
     return tuple(map_tensors(batch, cut))
 
 
+def _tensors_in(value: Any, store: Store) -> list[torch.Tensor]:
+    """Wherever they hide."""
+    capture = Capture(store)
+    # A data set need not pickle. If anything else does not, the call itself will say so.
+    with contextlib.suppress(TypeError, ValueError):
+        capture.tree(value, "")
+        capture.program()
+    return [each for each in capture.tensors.values() if isinstance(each, torch.Tensor)]
+
+
 def _without_handles(
     x: Any, shared: dict[str, Any], stack: contextlib.ExitStack
 ) -> tuple[Any, dict[str, Any]]:
@@ -102,24 +113,21 @@ class _Checker:
     ) -> None:
         self._x, self._batch, self._shared, self._source = x, batch, shared, x.options.source
         self._store = x.fleet._running().store
-        capture = Capture(self._store)
-        for value, name in ((shared, "a keyword"), (x.fn, "fn"), (x.vjp, "grad")):
-            capture.tree(value, name)
-        capture.program()
         arguments = {f"argument {at}": each for at, each in enumerate(batch)}
+        positional = State(arguments, _tensors_in(batch, self._store)).tensors
+        self._movable = set(map(id, positional))
         self._roots = {**shared, "fn": x.fn, "grad": x.vjp, **arguments}
-        self._state = State(self._roots)
+        hidden = _tensors_in([shared, x.fn, x.vjp], self._store)
+        self._state = State(self._roots, positional + hidden)
         stack.callback(self._state.restore)
-        self._movable = set(map(id, State(arguments).tensors))
-        found = [*self._state.tensors, *filter(torch.is_tensor, capture.tensors.values())]
-        self._tensors = list({id(tensor): tensor for tensor in found}.values())
+        self._tensors = self._state.tensors
         self._trainable = [tensor for tensor in self._tensors if tensor.requires_grad]
         self._fn, self._keywords = _without_handles(x, shared, stack)
 
     def report(self) -> Report:
         x, outside = self._x, self._state
         with on_the_cpu(self._tensors):
-            self._state = State(self._roots)
+            self._state = State(self._roots, self._tensors)
             self._loop = Loop(
                 self._fn, x.options, self._batch, self._keywords, self._state, self._store
             )

@@ -89,7 +89,7 @@ class Loop:
         self._fn = pkgutil.resolve_name(fn) if isinstance(fn, str) else fn
         self._options, self._batch, self._keywords = options, batch, keywords
         self._state, self._store = state, store
-        self._unmoved = self.split([])
+        self._latest = self.split([])
 
     def split(self, moves: Moves) -> tuple[Batch, Capture, int]:
         """The samples, with the seed that a call would draw. The moves last until a `restore`."""
@@ -103,7 +103,8 @@ class Loop:
         """The outputs are in sample order, whatever the order of running."""
         if afresh:
             self._state.restore()
-        batch, capture, seed = self.split(moves) if moves else self._unmoved
+            self._latest = self.split(moves)
+        batch, capture, seed = self._latest
         outputs: Outputs = [[] for _ in range(batch.count)]
         keywords = map_tensors(self._keywords, self._as_fn_sees)
         # Indexing would give each sample's backward the whole batch's size.

@@ -47,9 +47,9 @@ class _Watch(NamedTuple):
 
 
 class State:
-    """`roots` has the objects by the names that paths start with."""
+    """`roots` has objects by the names that paths start with. No path need lead to `hidden`."""
 
-    def __init__(self, roots: Mapping[str, Any]) -> None:
+    def __init__(self, roots: Mapping[str, Any], hidden: Iterable[torch.Tensor]) -> None:
         self.tensors: list[torch.Tensor] = []
         self._watches: list[_Watch] = []
         self._seen: dict[Any, Any] = {}
@@ -59,6 +59,10 @@ class State:
             if type(value) not in trees.SCALARS and id(value) not in self._seen:
                 self._seen[id(value)] = value
                 self._visit(path, value)
+        for tensor in hidden:
+            if id(tensor) not in self._seen:
+                self._seen[id(tensor)] = tensor
+                self._tensor(f"a tensor of shape {tuple(tensor.shape)}", tensor)
 
     def restore(self) -> list[str]:
         """Returns the paths of what had changed."""
