@@ -1,0 +1,173 @@
+"""Keeps track of the tensors that fn makes, so that a write does what it does for one sample.
+
+A tensor is *batched* (vmap's wrapper, with a row for each sample) or *common* (a plain tensor, the
+same for all). A common tensor that fn made becomes batched when a sample's value is written into
+it. Any other common tensor outlives the sample, and must not be written into.
+
+A *false copy* would be a view if the sample ran alone. A *selection* is a false copy that comes
+from indexing with an integer that differs between samples.
+"""
+
+import contextlib
+import weakref
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C._functorch import _add_batch_dim, _unwrap_batched, is_batchedtensor
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from .signals import CannotVectorize
+
+_swap = torch._C._swap_tensor_impl
+
+
+def tensors_in(values: Iterable[Any]) -> list[Tensor]:
+    found = []
+    for value in values:
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif isinstance(value, (list, tuple)):
+            found += tensors_in(value)
+    return found
+
+
+def storage_id(tensor: Tensor) -> int:
+    """Equal for plain tensors that share memory. A sparse tensor has no storage of its own."""
+    return tensor.untyped_storage()._cdata if tensor.layout is torch.strided else id(tensor)
+
+
+class Tensors:
+    def __init__(self, count: int, level: int) -> None:
+        self.count, self.level = count, level
+        # By id: a dead tensor's entry is soon overwritten, which costs less than a callback.
+        self.batched: dict[int, weakref.ref[Tensor]] = {}
+        self._common: dict[int, weakref.ref[Tensor]] = {}
+        self._false_copies: list[tuple[StorageWeakRef, StorageWeakRef]] = []
+        self._selections: dict[int, tuple[weakref.ref[Tensor], Tensor, Any, list[Any]]] = {}
+
+    def wrap(self, rows: Tensor) -> Tensor:
+        tensor = _add_batch_dim(rows, 0, self.level)
+        self.batched[id(tensor)] = weakref.ref(tensor)
+        return tensor
+
+    def plain(self, tensor: Tensor) -> Tensor:
+        return _unwrap_batched(tensor, self.level)[0]
+
+    def rows(self, tensor: Tensor) -> Tensor:
+        """The samples' values along dimension 0."""
+        plain, dim = _unwrap_batched(tensor, self.level)
+        if dim is None:
+            return plain.expand(self.count, *plain.shape)
+        return plain.movedim(dim, 0) if dim else plain
+
+    def record(self, result: Any, operands: Iterable[Any]) -> None:
+        """Notes the tensors that an operation returned."""
+        for tensor in (result,) if type(result) is Tensor else tensors_in((result,)):
+            if is_batchedtensor(tensor):
+                self.batched[id(tensor)] = weakref.ref(tensor)
+            elif self._is_new(tensor, operands):
+                self._common[id(tensor)] = weakref.ref(tensor)
+
+    def record_false_copy(self, copy: Tensor, source: Tensor) -> None:
+        first, second = (StorageWeakRef(self.plain(t).untyped_storage()) for t in (copy, source))
+        if first.cdata != second.cdata:
+            self._false_copies.append((first, second))
+
+    def record_selection(self, copy: Tensor, source: Tensor, index: tuple[Any, ...]) -> None:
+        self.record_false_copy(copy, source)
+        self._selections[id(copy)] = weakref.ref(copy), source, index, self._values(index)
+
+    def origin_of(self, copy: Any) -> tuple[Tensor, Any] | None:
+        """A selection's source and index, unless fn has changed the index since."""
+        if id(copy) not in self._selections:
+            return None
+        reference, source, index, values = self._selections[id(copy)]
+        return (source, index) if reference() is copy and self._values(index) == values else None
+
+    def is_selection(self, copy: Any, source: Tensor, index: tuple[Any, ...]) -> bool:
+        origin = self.origin_of(copy)
+        return bool(
+            origin and origin[0] is source and self._values(origin[1]) == self._values(index)
+        )
+
+    @contextlib.contextmanager
+    def writing_through(self, copy: Tensor) -> Iterator[None]:
+        """Allows writes into a selection and its source, for a caller that makes them equal."""
+        _, source, index, _ = self._selections.pop(id(copy))
+        pair = storage_id(self.plain(copy)), storage_id(self.plain(source))
+        self._false_copies = [p for p in self._false_copies if (p[0].cdata, p[1].cdata) != pair]
+        yield
+        self.record_selection(copy, source, index)
+
+    def prepare_write(self, target: Tensor, differs: bool) -> None:
+        """Makes `target` ready for a write, which `differs` between samples or not."""
+        if self._false_copies:
+            self._false_copies = [pair for pair in self._false_copies if not pair[0].expired()]
+            storage = storage_id(self.plain(target))
+            for copy, source in self._false_copies:
+                if storage in (copy.cdata, source.cdata) and not source.expired():
+                    raise CannotVectorize("it writes into a view that differs between samples")
+        if is_batchedtensor(target):
+            return
+        if not self._made_by_fn(target):
+            raise CannotVectorize("it writes into a tensor that the samples share")
+        if differs:
+            self._make_batched(target)
+
+    def release(self) -> None:
+        """Makes the batched tensors that fn kept plain, as the last sample would leave them."""
+        for tensor in _alive(self.batched):
+            if is_batchedtensor(tensor):
+                _swap(tensor, self.rows(tensor).detach()[-1])
+
+    def _values(self, index: tuple[Any, ...]) -> list[Any]:
+        return [self.rows(p).tolist() if isinstance(p, Tensor) else p for p in index]
+
+    def _made_by_fn(self, tensor: Tensor) -> bool:
+        reference = self._common.get(id(tensor))
+        return reference is not None and reference() is tensor
+
+    def _is_new(self, tensor: Tensor, operands: Iterable[Any]) -> bool:
+        if tensor.layout is not torch.strided:
+            return False
+        storage = tensor.untyped_storage()
+        for operand in tensors_in(operands):
+            if operand.layout is not torch.strided:
+                return False
+            if not is_batchedtensor(operand) and operand.untyped_storage() is storage:
+                return self._made_by_fn(operand)
+        return storage.resizable()  # Memory borrowed from NumPy is not.
+
+    def _make_batched(self, target: Tensor) -> None:
+        """Gives each sample a copy of the memory, and moves every view that fn holds onto it."""
+        base = target if target._base is None else target._base
+        storage = storage_id(base)
+        views = [t for t in _alive(self._common) if storage_id(t) == storage]
+        if base.untyped_storage().nbytes() != base.nbytes or not all(
+            (view is base or view._base is base)
+            and view.dtype == base.dtype
+            and not (view.is_conj() or view.is_neg() or (view.requires_grad and view.is_leaf))
+            for view in views
+        ):
+            raise CannotVectorize("it writes into a tensor that has an alias other than a view")
+
+        def geometry(view: Tensor) -> tuple[tuple[int, ...], tuple[int, ...]]:
+            return (self.count, *view.shape), (base.numel(), *view.stride())
+
+        with torch.enable_grad():
+            copies = base.new_empty_strided(*geometry(base)).copy_(base)
+            moved = [
+                copies
+                if view is base
+                else copies.as_strided(*geometry(view), view.storage_offset())
+                for view in views
+            ]
+        for view, rows in zip(views, moved, strict=True):
+            _swap(view, _add_batch_dim(rows, 0, self.level))
+            self.batched[id(view)] = self._common.pop(id(view))
+
+
+def _alive(references: dict[int, weakref.ref[Tensor]]) -> list[Tensor]:
+    return [tensor for reference in references.values() if (tensor := reference()) is not None]
