@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 from torch._C._functorch import is_batchedtensor
 from torch._functorch.pyfunctorch import temporarily_pop_interpreter_stack
-from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from .draws import Draws
 from .operations import Kind, kind_of, name_of
@@ -26,29 +25,31 @@ def run_apart(
     """The samples must agree on whether it fails, on its shapes, and on any Python value."""
     for target in written:
         tensors.prepare_write(target, differs=True)
-    values, structure = tree_flatten((args, kwargs))
+    operands = tensors_in((*args, *kwargs.values()))
     results, errors = [], {}
+
+    def own(value: Any) -> Any:
+        if type(value) in (list, tuple):
+            return type(value)(map(own, value))
+        return columns[id(value)][position] if id(value) in columns else value
+
     with temporarily_pop_interpreter_stack():
         columns = {
             id(operand): _split(tensors.rows(operand), any(operand is t for t in written))
-            for operand in filter(is_batchedtensor, tensors_in(values))
+            for operand in filter(is_batchedtensor, operands)
         }
         for position in range(tensors.count) if kind_of(func) is Kind.VALUE else draws.turns():
-            own = [columns[id(v)][position] if id(v) in columns else v for v in values]
-            own_args, own_kwargs = tree_unflatten(own, structure)
             try:
-                results.append(tree_flatten(func(*own_args, **own_kwargs)))
+                results.append(func(*map(own, args), **{k: own(v) for k, v in kwargs.items()}))
             except Exception as error:
                 errors[position] = error
-        require_agreement([at in errors for at in range(tensors.count)], name_of(func))
         if errors:
+            require_agreement([at in errors for at in range(tensors.count)], name_of(func))
             raise errors[0]
-        if any(columns[id(target)][0].shape != target.shape for target in written):
+        if any(own(target).shape != target.shape for target in written):
             raise CannotVectorize(f"{name_of(func)} changes a tensor's shape")
-        require_agreement([tuple(map(_outline, leaves)) for leaves, _ in results], name_of(func))
-        operands = list(zip(tensors_in(values), tensors_in(own), strict=True))
-        each_leaf = zip(*(leaves for leaves, _ in results), strict=True)
-        return tree_unflatten([_join(tensors, each, operands) for each in each_leaf], results[0][1])
+        require_agreement(list(map(_outline, results)), name_of(func))
+        return _join(tensors, results, list(zip(operands, own(operands), strict=True)))
 
 
 def _split(rows: Tensor, written: bool) -> Sequence[Tensor]:
@@ -60,13 +61,17 @@ def _split(rows: Tensor, written: bool) -> Sequence[Tensor]:
 
 
 def _outline(value: Any) -> Any:
+    if isinstance(value, (list, tuple)):
+        return tuple(map(_outline, value))
     # repr tells -0.0 from 0.0, and finds NaN equal to NaN.
     return (value.shape, value.dtype) if isinstance(value, Tensor) else repr(value)
 
 
-def _join(tensors: Tensors, results: tuple[Any, ...], operands: list[tuple[Tensor, Tensor]]) -> Any:
+def _join(tensors: Tensors, results: Sequence[Any], operands: list[tuple[Tensor, Tensor]]) -> Any:
     """`operands` pairs each operand with what the last sample got for it."""
     last = results[-1]
+    if isinstance(last, (list, tuple)):
+        return type(last)([_join(tensors, each, operands) for each in zip(*results, strict=True)])
     if not isinstance(last, Tensor):
         return last
     for operand, own in operands:
@@ -75,7 +80,7 @@ def _join(tensors: Tensors, results: tuple[Any, ...], operands: list[tuple[Tenso
     # The order of the strides is kept: it decides where the numbers of a later draw land.
     order = sorted(range(last.ndim), key=last.stride().__getitem__, reverse=True)
     if order == sorted(order):
-        rows = torch.stack(results)
+        rows = torch.stack(list(results))
     else:
         rows = torch.stack([result.permute(order) for result in results])
         rows = rows.movedim(tuple(range(1, rows.ndim)), tuple(dim + 1 for dim in order))

@@ -39,7 +39,7 @@ def run_together(
         CannotVectorize: the samples must run one at a time. So must they after an error in fn,
             which is then the `__cause__`, and after any error in the result's backward.
 
-    After a signal, `stacked` may have been written into.
+    After a signal, `stacked` may have been written into. Only one thread may call it at a time.
     """
     versions = _versions(shared)
     draws = Draws(count, seed)
@@ -80,24 +80,31 @@ def _stack(leaf: Any, tensors: Tensors) -> Any:
     raise CannotVectorize(f"it returns a {type(leaf).__name__}")
 
 
+class _MissingRule:
+    """Stands for the `setup_context` of a custom Function that has none, and so no vmap rule.
+
+    `Function.apply` looks it up and then raises, unseen by any mode, an error that fn could catch.
+    """
+
+    def __init__(self, mode: GroupMode) -> None:
+        self._mode, self._level = mode, _functorch.maybe_current_level()
+        self._inherited = torch.autograd.Function.setup_context
+
+    def __get__(self, instance: object, owner: type) -> Any:
+        if _functorch.maybe_current_level() == self._level:  # Not so in other threads.
+            self._mode.stop(CannotVectorize(f"the Function {owner.__name__} has no vmap rule"))
+        return self._inherited
+
+
 @contextlib.contextmanager
 def _refusing(mode: GroupMode) -> Iterator[None]:
     """Refuses what would get past the mode."""
-    module: Any = torch.autograd.function
-    has_setup_context = module._is_setup_context_defined
-    level = _functorch.maybe_current_level()
-
-    def require_setup_context(method: Any) -> bool:
-        # Otherwise Function.apply raises before any mode sees it, and fn could catch that error.
-        if not has_setup_context(method) and _functorch.maybe_current_level() == level:
-            mode.stop(CannotVectorize("it uses a custom Function that has no vmap rule"))
-        return bool(has_setup_context(method))
-
+    function: Any = torch.autograd.Function
+    functorch: Any = _functorch
     with contextlib.ExitStack() as undo:
-        undo.callback(setattr, module, "_is_setup_context_defined", has_setup_context)
-        module._is_setup_context_defined = require_setup_context
+        function.setup_context = _MissingRule(mode)
+        undo.callback(delattr, function, "setup_context")
         # vmap's own loop over the samples warns, and knows nothing of their generators.
-        functorch: Any = _functorch
         undo.callback(functorch._set_vmap_fallback_enabled, functorch._is_vmap_fallback_enabled())
         functorch._set_vmap_fallback_enabled(False)
         message = "checkpointing and hooks on saved tensors need one sample at a time"

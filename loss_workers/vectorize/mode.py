@@ -93,10 +93,7 @@ class GroupMode(TorchFunctionMode):
             return func(self._tensors.plain(args[0]))
         if kind is Kind.DATA:
             func = Tensor.detach
-        if (
-            kwargs.get("generator") is not None
-            and kwargs["generator"] is not torch.default_generator
-        ):
+        if kwargs.get("generator") not in (None, torch.default_generator):
             raise CannotVectorize("it draws from a generator of its own")
         operands = tensors_in((*args, *kwargs.values()))
         differs = any(map(is_batchedtensor, operands))
@@ -115,9 +112,11 @@ class GroupMode(TorchFunctionMode):
         if differs and rule_is_wrong(kind, operands):
             return self._apart(func, args, kwargs, written)
         result = self._together(func, args, kwargs, written)
-        if kind is Kind.RESHAPE and is_batchedtensor(operands[0]):
+        if kind is Kind.LAYOUT and is_batchedtensor(operands[0]):
             rows = self._tensors.rows(operands[0])
             if rows.stride(0) < max(rows.stride()):  # The samples' elements are interleaved.
+                if not isinstance(result, Tensor):
+                    raise CannotVectorize(f"it uses {name_of(func)}")
                 self._tensors.record_false_copy(result, operands[0])
         return result
 

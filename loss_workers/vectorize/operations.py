@@ -18,7 +18,7 @@ class Kind(enum.Enum):
     VALUE = enum.auto()  # Turns a tensor into a Python value.
     AUTOGRAD_FLAG = enum.auto()  # The wrapper hides it.
     DATA = enum.auto()
-    RESHAPE = enum.auto()  # Returns a view or a copy, depending on the strides.
+    LAYOUT = enum.auto()  # Reads the strides, or copies depending on them.
     NORM = enum.auto()  # May update running statistics, and leaves their version as it was.
     CUSTOM = enum.auto()  # Its backward is the user's code.
     WRONG_RULE = enum.auto()  # vmap's answer differs from the loop's for some arguments.
@@ -35,10 +35,10 @@ _NAMES = {
         item tolist equal allclose is_nonzero""",
     Kind.AUTOGRAD_FLAG: "requires_grad is_leaf",
     Kind.DATA: "data",
-    Kind.RESHAPE: "reshape reshape_as flatten ravel contiguous",
+    Kind.LAYOUT: "reshape reshape_as flatten ravel contiguous is_contiguous stride",
     Kind.NORM: "batch_norm instance_norm",
-    Kind.WRONG_RULE: "select_scatter linear_cross_entropy",
-    Kind.NEEDS_DIMENSIONS: "roll index_fill linalg_pinv",
+    Kind.WRONG_RULE: "index_fill select_scatter native_group_norm linear_cross_entropy",
+    Kind.NEEDS_DIMENSIONS: "roll linalg_pinv",
     Kind.REFUSED: """numpy __array__ __dlpack__ __reduce_ex__ __deepcopy__ data_ptr storage
         untyped_storage as_strided as_strided_ as_strided_scatter set_ resize_ resize_as_ _base
         _version apply_ map_ backward grad grad_fn register_hook register_post_accumulate_grad_hook

@@ -145,11 +145,11 @@ class Tensors:
         base = target if target._base is None else target._base
         storage = storage_id(base)
         views = [t for t in _alive(self._common) if storage_id(t) == storage]
-        if base.untyped_storage().nbytes() != base.nbytes or not all(
-            (view is base or view._base is base)
-            and view.dtype == base.dtype
-            and not (view.is_conj() or view.is_neg() or (view.requires_grad and view.is_leaf))
-            for view in views
+        holders = len({id(base), *map(id, views)}) + 1  # And the storage's Python object.
+        if (
+            torch._C._storage_Use_Count(storage) > holders
+            or base.untyped_storage().nbytes() != base.nbytes
+            or not all(_is_plain_view(view, base) for view in views)
         ):
             raise CannotVectorize("it writes into a tensor that has an alias other than a view")
 
@@ -167,6 +167,14 @@ class Tensors:
         for view, rows in zip(views, moved, strict=True):
             _swap(view, _add_batch_dim(rows, 0, self.level))
             self.batched[id(view)] = self._common.pop(id(view))
+
+
+def _is_plain_view(view: Tensor, base: Tensor) -> bool:
+    return (
+        (view is base or view._base is base)
+        and view.dtype == base.dtype
+        and not (view.is_conj() or view.is_neg() or (view.requires_grad and view.is_leaf))
+    )
 
 
 def _alive(references: dict[int, weakref.ref[Tensor]]) -> list[Tensor]:

@@ -92,6 +92,10 @@ OBSTACLES = [
     lambda x: [table := torch.zeros(3), table.detach(), table.add_(x)],
     lambda x: [x[x.argmax()][None].mul_(2), x],
     lambda x: [x[x.argmax()], x.zero_()],
+    lambda x: checkpoint(torch.sin, x, use_reentrant=False),
+    lambda x: [table := torch.zeros(3), nn.Parameter(table), table.add_(x)],
+    lambda x: (torch.eye(3) @ x).is_contiguous(),
+    lambda x: [y := torch.eye(3) @ x, y.contiguous().add_(1)],
     lambda x: x[7],
 ]
 
@@ -140,11 +144,6 @@ def test_an_interrupt_passes_and_leaves_torch_as_it_was(x):
 def test_an_object_that_may_hide_a_tensor_is_not_returned(x):
     with pytest.raises(CannotVectorize, match="SimpleNamespace"):
         together(lambda x: types.SimpleNamespace(value=x), x)
-
-
-def test_checkpointing_is_refused(x):
-    with pytest.raises(CannotVectorize, match="checkpointing"):
-        together(lambda x: checkpoint(torch.sin, x, use_reentrant=False), x)
 
 
 def forked(x):
