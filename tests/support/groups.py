@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
-from lossfleet.loss_workers.vectorize import SamplesDisagree, run_together
+from lossfleet.loss_workers.evaluate.vectorize import SamplesDisagree, run_together
 
 
 def seed(index):

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from groups import assert_matches_loop, gradients, loop, seed, together
 from torch import distributions, nn
 
-from lossfleet.loss_workers.vectorize import run_together
+from lossfleet.loss_workers.evaluate.vectorize import run_together
 
 pytestmark = pytest.mark.filterwarnings("error", "ignore:where received a uint8")
 W = torch.linspace(-1, 1, 9).view(3, 3).clone().requires_grad_()

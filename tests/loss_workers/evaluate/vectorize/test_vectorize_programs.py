@@ -5,7 +5,7 @@ import random
 import torch
 from groups import assert_matches_loop, gradients, loop, regrouping
 
-from lossfleet.loss_workers.vectorize import CannotVectorize
+from lossfleet.loss_workers.evaluate.vectorize import CannotVectorize
 
 # Matrices are 3 by 3, and vectors have 3 elements. {m}, {v} and {s} stand for any matrix, vector
 # and scalar, {a} and {u} for a matrix and a vector that may be written into, {i} for an index.

@@ -13,7 +13,7 @@ from groups import assert_matches_loop, regrouping, together
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from lossfleet.loss_workers.vectorize import CannotVectorize, SamplesDisagree, Signal
+from lossfleet.loss_workers.evaluate.vectorize import CannotVectorize, SamplesDisagree, Signal
 
 
 @pytest.fixture
