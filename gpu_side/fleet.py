@@ -100,6 +100,7 @@ class Fleet:
         numpy: bool = False,
         timeout: float | None = None,
         on_error: str = "raise",
+        vectorize: bool = False,
         has_aux: bool = False,
         check_finite: bool = False,
     ) -> Loss:
@@ -117,6 +118,8 @@ class Fleet:
             numpy: give ``fn`` NumPy arrays in place of tensors.
             timeout: seconds for one sample.
             on_error: ``"raise"``, or ``"skip"`` to warn and leave a failed sample out.
+            vectorize: run ``fn`` once for a group of samples of equal shapes, as ``torch.vmap``
+                would. Where that could change the answer, they run one at a time, with a warning.
             has_aux: ``fn`` returns ``(value, aux)``, and so does the call. ``aux`` is plain data
                 with no gradient. Its numbers come back as tensors with one element a sample.
             check_finite: a NaN or an infinity in a sample's value or gradient is its failure.
@@ -130,6 +133,7 @@ class Fleet:
             [0.5, 0.5, 0.5]
         """
         own = {"has_aux": bool(has_aux), "check_finite": bool(check_finite)}
+        own["vectorize"] = bool(vectorize)
         options = choose(LOSS, numpy, timeout, on_error, grad, argnums, reduction=reduction, **own)
         return Loss(self, fn, options)
 
@@ -144,6 +148,7 @@ class Fleet:
         numpy: bool = False,
         timeout: float | None = None,
         on_error: str = "raise",
+        vectorize: bool = False,
         has_aux: bool = False,
         check_finite: bool = False,
     ) -> Layer:
@@ -166,6 +171,7 @@ class Fleet:
         """
         own = {"batch_dims": check_count("batch_dims", batch_dims, 1), "stack": bool(stack)}
         own |= {"has_aux": bool(has_aux), "check_finite": bool(check_finite)}
+        own["vectorize"] = bool(vectorize)
         options = choose(LAYER, numpy, timeout, on_error, grad, argnums, **own)
         return Layer(self, fn, options, grad if options.source == VJP else None)
 

@@ -114,6 +114,11 @@ def choose(
     if kind in (LOSS, LAYER):
         arguments |= {"grad": grad, "argnums": argnums}
         own |= _source(kind, grad, numpy)
+        if own.get("vectorize") and "source" in own:
+            raise ValueError(
+                f'vectorize=True needs grad="autograd", not {grad!r}: only torch\'s own operations '
+                "can run for several samples at once."
+            )
         several = isinstance(argnums, (tuple, list))
         each = tuple(
             check_count("argnums", number, 0) for number in (argnums if several else [argnums])

@@ -99,6 +99,7 @@ class Chunk:
     follows: int  # if not 0, the chunk whose inputs come first and whose groups to follow
     trace: bool
     more: bool  # the request has more to send, and waits for a Begun
+    together: int = 0  # if not 0, a group's samples run at once, and there should be up to so many
 
 
 @dataclass(frozen=True, slots=True)
@@ -206,7 +207,7 @@ def _holds_what_it_declares(message: Message) -> bool:
             and _are_bytes([*message.inputs, *message.parts.values()])
             and 0 <= message.start < message.stop <= message.units < _MOST
             and 0 < marks <= message.rows_size <= message.results_size < _MOST
-            and message.block >= 0 <= message.timeout
+            and min(message.block, message.together) >= 0 <= message.timeout
             and types_of(message.cost) == [float] * 3
             and _is_a_cost(*message.cost)
         )

@@ -97,6 +97,10 @@ class SumTree:
         self.waiting[start, width] = total
 
 
-def block_size(units: int) -> int:
-    """The tree's leaves: enough to share among workers, and few enough to merge."""
-    return -(-units // min(128, max(16, units // 4)))
+def block_size(units: int, together: bool = False) -> int:
+    """The tree's leaves: enough to share among workers, and few enough to merge.
+
+    Samples that run `together` gain more from a large block than from more workers.
+    """
+    size = -(-units // min(128, max(16, units // 4)))
+    return max(size, min(units, 16), min(units // 8, 64)) if together else size

@@ -74,6 +74,21 @@ class CallSpec(NamedTuple):
     check_finite: bool
 
 
+TOGETHER, COMPARE = 1, 2  # the second: a ticket's first group is also held against samples alone
+GROUP_BYTES = 128 << 20  # what the tensors of samples that run together should add up to
+
+
+class Tally(NamedTuple):
+    """How a ticket's samples ran under `vectorize`."""
+
+    together: int
+    alone: int  # but for those that had no other beside them
+    cause: str
+    differs: bool  # a comparison failed
+    bytes: int  # for one sample of a group
+    seconds: float  # likewise
+
+
 class RequestSpec(NamedTuple):
     """The rest of a description. It is a part, so a worker prepares for it once."""
 
@@ -89,6 +104,7 @@ class RequestSpec(NamedTuple):
     rows: list[Form]  # of results
     output: Tree  # the tree of a layer's output that fits those rows
     summed: list[Form]  # the tensors of the `Sum`
+    vectorize: int = 0  # or TOGETHER, or COMPARE
 
 
 # A chunk's body is what changes from call to call: the part with the CallSpec and the RequestSpec,
@@ -139,6 +155,7 @@ DIFFERENCES = "differences"  # [warnings by topic, the keys of the items' arrays
 FAILURE = "failure"  # [how, text]; if a warning was raised, `how` goes on with its classes
 ERROR_TYPE = "error type"  # beside a failure: the qualified name of what was raised
 LOGS = "logs"  # the attributes of each `logging.LogRecord`, as text and numbers
+TALLY = "tally"
 WARNINGS = "warnings"  # [its classes, text, file, line] for each
 
 

@@ -130,6 +130,8 @@ class Client:
             request.results.join_pieces(list(request.skipped))
         if request.skipped:
             self._report_skipped(request)
+        if request.call.options.vectorize:
+            request.review_groups()
 
     def _start(self, request: Request) -> None:
         request.prepare(self.store, self.pool, self._retries, self._driver.workers)

@@ -9,6 +9,7 @@ from ...protocol.work import Form
 from ..inputs.parts import Part
 from ..inputs.user_warnings import Once
 from .scheduler import Speed
+from .vectorizing import Vectorizing
 
 
 @dataclass
@@ -33,12 +34,18 @@ class History:
     programs: dict[int, Part] = field(default_factory=dict)
     shared: list[Part] = field(default_factory=list)
     warned: Once = field(default_factory=Once)
+    vectorizing: Vectorizing | None = None
+    inherited: Vectorizing | None = None  # from the last loss or layer of the same code
 
     def copy(self, warned: bool) -> "History":
         precedents = {key: each.copy() for key, each in self.precedents.copy().items()}
-        return History(
-            precedents, self.programs.copy(), self.shared, self.warned if warned else Once()
-        )
+        once, inherited = self.warned if warned else Once(), self.vectorizing
+        return History(precedents, self.programs.copy(), self.shared, once, None, inherited)
+
+    def vectorizing_for(self, program: int | None) -> Vectorizing:
+        if self.vectorizing is None:
+            self.vectorizing = (self.inherited or Vectorizing()).handed_to(program)
+        return self.vectorizing
 
 
 def keep_latest(table: dict[Any, Any], key: Any, value: Any, most: int = 2) -> None:

@@ -72,10 +72,22 @@ class Request(scheduler.Request):
         keeps = bool(wanted) and is_late and options.source in (AUTOGRAD, VJP)
         self._keep = keep if first else keeps
         self._wanted = wanted if first or self.eager else ()
-        self._in_order = shares and call.spec.settings[2]
-        self.precedent = history.precedents.setdefault((self.order, bool(wanted)), Precedent())
         # In a stream of calls, how many samples came before. Seeds and errors count them.
         self.offset: int | None = None
+        self._vectorize, self._group = 0, 0
+        if first and first._vectorize:
+            self._vectorize, self._group = work.TOGETHER, first._group
+        elif options.vectorize and not first:
+            known = history.vectorizing_for(call.program.id if call.program else None)
+            if not known.cause:
+                is_compared = bool(wanted) in known.compared
+                self._vectorize = work.TOGETHER if is_compared else work.COMPARE
+                self._group = known.size
+        self._compared = {bool(wanted)} if self._vectorize == work.COMPARE else set()
+        self._loss = ""  # what last took a worker down
+        self._in_order = (shares or self._vectorize) and call.spec.settings[2]
+        kind = self.order, bool(wanted), bool(self._vectorize)
+        self.precedent = history.precedents.setdefault(kind, Precedent())
         self.homes: list[Home] = []  # of its own chunks
         self.skipped: dict[int, SampleError] = {}  # by sample
         self.omitted = list(first.skipped) if first else []
@@ -93,8 +105,8 @@ class Request(scheduler.Request):
             snapshot.finish()
         self.pieces = pieces = self._pieces(workers)
         units = call.count * pieces
-        block = block_size(units) if self._in_order else 0
-        super().__init__(units, precedent.speeds, retries, block)
+        block = block_size(units, bool(self._vectorize)) if self._in_order else 0
+        super().__init__(units, precedent.speeds, retries, block, together=self._group)
         self._store = store
         self.unit_bytes = sum(snapshot.bytes for snapshot in snapshots) // units
         inputs, tree, rows = precedent.output
@@ -116,6 +128,7 @@ class Request(scheduler.Request):
             rows,
             tree,
             summed,
+            self._vectorize,
         )
         self._edges, self._wide = work.sum_layout(summed) if summed else ([], 0)
         order = SumTree(block, units) if block else None
@@ -201,6 +214,7 @@ class Request(scheduler.Request):
             follows=chunk.follows,
             trace=trace,
             more=not chunk.begun,
+            together=self.together,
         )
         return message, Lease(layout, results, total, inputs)
 
@@ -231,10 +245,25 @@ class Request(scheduler.Request):
             results.add_sum(total, start, stop)
             size += sum(len(piece) for _, piece in reply.sum) or len(total.block)
         self.failures += failures
+        if reply.retries and not reply.failures:
+            self._loss = reply.retries[-1][2]
         self.finished_units += stop - start
         if self.graphs and not self.order:
             self.homes.append(Home(chunk.id, chunk.node, start, stop))
         return None, size
+
+    def review_groups(self) -> None:
+        """Once it has succeeded under `vectorize`: learns from it, and warns if that has ended."""
+        history, name = self.history, self.call.name
+        assert history.vectorizing
+        if self._vectorize:
+            facts = self._compared, self.call.options.timeout, self._loss, len(self.failures)
+            history.vectorizing = history.vectorizing.after(self.results.tallies, *facts)
+        if cause := history.vectorizing.cause:
+            history.warned.warn(
+                "vectorize",
+                f"{name} cannot be vectorized, so its samples run one at a time: {cause}",
+            )
 
     def settle(self, error: BaseException | None) -> bool:
         """Ends the request, from any thread. Only the first ending counts."""

@@ -53,6 +53,7 @@ class Results:
         self.logs: list[tuple[int, list[dict[str, Any]]]] = []  # by the start of their group
         self.buffers: list[list[Any]] = []
         self.differences: list[list[Any]] = []
+        self.tallies: list[work.Tally] = []
         self.warnings: list[list[Any]] = []  # of failed chunks too, which they may explain
 
     def add_records(self, block: Array, start: int, stop: int) -> list[list[Any]]:
@@ -83,6 +84,8 @@ class Results:
                     self.error_types[unit // self.spec.pieces] = value
                 elif name == work.LOGS:
                     self.logs.append((unit, value))
+                elif name == work.TALLY:
+                    self.tallies.append(work.Tally(*value))
                 elif name == work.WARNINGS:
                     self.warnings += value
                 else:

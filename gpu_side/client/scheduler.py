@@ -51,6 +51,7 @@ class Request:
     retries: int
     block: int = 0  # if not 0, chunks are subtrees of a `SumTree` with leaves this long
     most: int = 1 << 30  # units in a chunk, for their bytes
+    together: int = 0  # if not 0, a worker runs up to so many units in about the time of one
 
     queue: deque[tuple[int, int]] = field(default_factory=deque, init=False)
     queued: int = field(default=0, init=False)
@@ -222,7 +223,8 @@ class Scheduler:
             if shares.get(number) and request.queued:
                 mean = _mean(request, number)
                 rounds = max(1, int(_CHUNK_SECONDS / mean)) if mean else 1
-                most = min(request.most, self.nodes[number].workers * max(rounds, request.block))
+                each = max(rounds, request.block or request.together)
+                most = min(request.most, self.nodes[number].workers * each)
                 sent.append(
                     self._send(request, number, *_cut(request, min(shares[number], most)), now)
                 )

@@ -44,6 +44,7 @@ class Options:
     reduction: str = "none"
     batch_dims: int = 1
     stack: bool = False
+    vectorize: bool = False
     has_aux: bool = False
     check_finite: bool = False
     # What the builder was given. Saved models hold these.

@@ -54,13 +54,18 @@ def by_autograd(
         seeding.seed(sample.seed, sample.index, order)
         outputs = differentiate(
             [outputs[key] for key in weighed],
-            [seed.to(outputs[key].dtype) for key, seed in seeds.items()],
+            [_like(seed, outputs[key]) for key, seed in seeds.items()],
             inputs,
             retain or chunk.request.keep or len(cotangents) > 1,
             further,
         )
         inputs = inputs | {cotangent_key(order, key): seed for key, seed in seeds.items()}
     return outputs
+
+
+def _like(seed: torch.Tensor, output: torch.Tensor) -> torch.Tensor:
+    """The losses of a group have one weight for all, if they are summed."""
+    return (seed if seed.ndim == output.ndim else seed.expand_as(output)).to(output.dtype)
 
 
 def differentiate(

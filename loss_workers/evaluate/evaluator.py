@@ -95,7 +95,7 @@ class Evaluator:
         try:
             logger.callHandlers = logs.call_handlers  # type: ignore[method-assign]
             if groups := self._groups if ticket.chunk == self._chunk else self._load(ticket):
-                timing = groups.run(ticket.start, ticket.stop, ticket.sum_at)
+                timing = groups.run(ticket)
         finally:
             logger.callHandlers = logs.usual  # type: ignore[method-assign]
         if logs.counts:

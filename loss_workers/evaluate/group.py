@@ -15,8 +15,9 @@ from .autograd import Cotangents, Forward, Gradients
 from .chunk import Chunk, Loaded
 from .outputs import Output, take_apart
 from .sample import Sample
-from .tickets import LOADING, Board, Manifest
+from .tickets import LOADING, Board, Manifest, Ticket
 from .tracebacks import Misuse
+from .vectorize import Vectorizer
 from .writer import Writer, as_array
 
 _EXACT = {
@@ -41,15 +42,18 @@ class Groups:
         self._chunk, self._writer, self._board, self._fail = chunk, writer, board, fail
         self._call, self._request, self._pid = chunk.call, chunk.request, os.getpid()
         self._exact = _EXACT.get(chunk.call.source)
-        self._timeout = timeout = chunk.call.timeout or 0.0
+        self.timeout = timeout = chunk.call.timeout or 0.0
         # Loading is no sample's time, and a solver may be slow to build; but it must end.
-        self._loading = max(600.0, 100 * timeout) if timeout else 0.0
+        self.loading = max(600.0, 100 * timeout) if timeout else 0.0
         self._touched_buffers = False
         # Until a sample has been searched: the number of the next node that autograd makes.
         self._unsearched = None if chunk.request.order else torch._C._autograd._get_sequence_nr()
+        self._vectorizer = (
+            Vectorizer(self, chunk, writer, board) if chunk.request.vectorize else None
+        )
 
     def load(self, manifest: Manifest) -> None:
-        self._board.begin(LOADING, self._loading)
+        self._board.begin(LOADING, self.loading)
         self._chunk.enter(manifest)
         self._writer.enter(manifest)
         self._chunk.load()
@@ -57,18 +61,23 @@ class Groups:
     def index(self, unit: int) -> int:
         return unit // self._request.pieces + self._chunk.offset
 
-    def run(self, start: int, stop: int, sum_at: int) -> tuple[int, float, float]:
+    def run(self, ticket: Ticket) -> tuple[int, float, float]:
         """How many units ran, their seconds, and the sum of the squares of those."""
         board, writer, loaded = self._board, self._writer, self._chunk.values.loaded
         self._chunk.session.process.activate(loaded.programs)
         ran, seconds, squares, began = 0, 0.0, 0.0, perf_counter()
-        for unit in writer.units(start, stop, sum_at):
-            if board.begin(unit, self._loading):
+        units = writer.units(ticket.start, ticket.stop, ticket.sum_at)
+        if self._vectorizer and not ticket.one_by_one:
+            left = self._vectorizer.run(list(units), loaded)
+            ran, seconds, units = len(units) - len(left), perf_counter() - began, left
+            squares, began = seconds * seconds / max(1, ran), began + seconds
+        for unit in units:
+            if board.begin(unit, self.loading):
                 break
             try:
                 self._one(unit, loaded)
             except BaseException as error:
-                self._leave_if_forked(error)
+                self.leave_if_forked(error)
                 writer.erase(unit)
                 loaded.watch.restore()
                 self._fail(unit, error, not self._call.skip)
@@ -97,18 +106,18 @@ class Groups:
                 return
         self._touched_buffers = False
         if forward is None and piece == 0:
-            forward = Forward(self._forward(sample, unit, loaded), sample.leaves | loaded.leaves)
+            forward = Forward(self.forward(sample, unit, loaded), sample.leaves | loaded.leaves)
             if self._call.check_finite:
                 finite.check_output(self._call, forward.output)
             if self._unsearched is not None:
                 self._search(sample, forward, loaded, fields)
             if order:
-                fields[work.REDONE] = self._differentiable(forward.output)
+                fields[work.REDONE] = self.differentiable(forward.output)
             elif self._touched_buffers and unit == 0:
                 fields[work.BUFFERS] = loaded.watch.buffers()
         if order:
             # Backward has the whole timeout, even if a death made it repeat the forward.
-            self._board.begin(unit, self._timeout)
+            self._board.begin(unit, self.timeout)
         if not (order or request.eager):
             if forward and self._call.computed:
                 fields[work.REACHED] = autograd.reached(forward, self._call.computed)
@@ -120,7 +129,7 @@ class Groups:
             gradients = self._estimate(sample, unit, cotangents, loaded)
         if self._call.check_finite:
             finite.check_gradients(self._call, sample, gradients, cotangents)
-        if self._timeout:
+        if self.timeout:
             self._board.begin(unit, 0.0)
         output = forward.output if forward and not order else None
         self._writer.write(unit, output, gradients, fields)
@@ -130,14 +139,14 @@ class Groups:
         elif request.keep and not order:
             chunk.graphs[index] = forward
 
-    def _forward(self, sample: Sample, unit: int, loaded: Loaded) -> Output:
+    def forward(self, sample: Sample, unit: int, loaded: Loaded) -> Output:
         arguments = sample.build()
-        if self._timeout:
+        if self.timeout:
             # The clock starts only now: unpickling a sample may import its package.
-            self._board.begin(unit, self._timeout)
+            self._board.begin(unit, self.timeout)
         seeding.seed(sample.seed, sample.index, 0)
         returned = loaded.fn(*arguments, **loaded.keywords)
-        self._leave_if_forked()
+        self.leave_if_forked()
         if not loaded.watch.idle:
             self._touched_buffers |= loaded.watch.inspect()
         return take_apart(self._call, returned)
@@ -154,16 +163,16 @@ class Groups:
         self, sample: Sample, unit: int, cotangents: Cotangents, loaded: Loaded
     ) -> Gradients:
         def again() -> Output:
-            if self._board.begin(unit, self._loading):
+            if self._board.begin(unit, self.loading):
                 raise Misuse("the call was cancelled.")
             if self._touched_buffers:
                 loaded.watch.restore()
-            return self._forward(sample, unit, loaded)
+            return self.forward(sample, unit, loaded)
 
         pieces = self._request.pieces
         return estimators.estimate(self._call, sample, unit % pieces, pieces, cotangents, again)
 
-    def _differentiable(self, output: Output) -> dict[str, Any]:
+    def differentiable(self, output: Output) -> dict[str, Any]:
         if self._call.kind == LOSS:
             return {VALUE: np.array(output.tree)}
 
@@ -175,7 +184,7 @@ class Groups:
         values = output.values.items()
         return {key: as_array(value).copy() for key, value in values if is_weighed(value)}
 
-    def _leave_if_forked(self, error: BaseException | None = None) -> None:
+    def leave_if_forked(self, error: BaseException | None = None) -> None:
         """A child that fn forked must not go on as a second worker."""
         if os.getpid() != self._pid:
             code = error.code if isinstance(error, SystemExit) else int(error is not None)

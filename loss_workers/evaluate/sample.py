@@ -15,6 +15,15 @@ from .chunk import Chunk
 _NO_ITEMS = Item({})
 
 
+def cotangents_among(arrays: dict[str, Array], chunk: Chunk) -> list[dict[str, Array]]:
+    found: list[dict[str, Array]] = [{} for _ in range(chunk.request.order)]
+    for key, array in (arrays | chunk.shared_cotangents()).items():
+        order, colon, weighed = key.partition(":")
+        if colon:
+            found[int(order) - 1][weighed] = array
+    return found
+
+
 class Sample:
     __slots__ = ("_chunk", "_item", "_objects", "arrays", "index", "leaves", "made", "seed")
 
@@ -33,12 +42,7 @@ class Sample:
 
     def cotangents(self) -> list[dict[str, Array]]:
         """For each order, by the keys of the results that they weigh."""
-        found: list[dict[str, Array]] = [{} for _ in range(self._chunk.request.order)]
-        for key, array in (self.arrays | self._chunk.shared_cotangents()).items():
-            order, colon, weighed = key.partition(":")
-            if colon:
-                found[int(order) - 1][weighed] = array
-        return found
+        return cotangents_among(self.arrays, self._chunk)
 
     def build(self) -> list[Any]:
         """The arguments. With autograd, `leaves` then has the tensors that want a gradient."""

@@ -17,7 +17,7 @@ PART_BITS = 40
 
 # Each is written at once, and no system promises that of more than 512 bytes.
 REPORT = struct.Struct("<6q2d")
-_FIELDS = 7  # of a Ticket, before its drops
+_FIELDS = 8  # of a Ticket, before its drops
 MOST_DROPS = 512 // 8 - _FIELDS
 
 
@@ -31,6 +31,7 @@ class Ticket(NamedTuple):
     start: int
     stop: int
     sum_at: int
+    one_by_one: int  # if not 0, even where the request would run them together
     drops: tuple[int, ...]
 
     def pack(self) -> bytes:

@@ -1,6 +1,6 @@
 """Writes a unit's results: in its rows, in the worker's sum, or else as a record."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -61,7 +61,7 @@ class Writer:
         view, at = self._memory.find(*manifest.results)
         self._marks, self._rows = view[at : at + count * self._width], self._layout.views(view, at)
 
-    def units(self, start: int, stop: int, sum_at: int) -> Iterable[int]:
+    def units(self, start: int, stop: int, sum_at: int) -> Sequence[int]:
         """Those of a group that are not omitted. Their shared gradients will go to that `Sum`."""
         if self._summed and sum_at != self._sum_at:
             edges, wide = work.sum_layout(self._chunk.request.summed)
@@ -97,6 +97,17 @@ class Writer:
         for key, gradient in shared:
             self._add(key, gradient)
         marks[first] = DONE
+
+    def repeat(self, units: list[int], at: int, stacked: dict[str, Any]) -> None:
+        """`units[at]` has been written in rows alone. Writes the later ones, which are like it."""
+        positions = np.array(units[at:]) - self._start
+        for key, rows in stacked.items():
+            self._rows[key][positions] = as_array(rows)[at:]
+        marks = np.asarray(self._marks).reshape(-1, self._width)
+        marks[positions] = marks[positions[0]]
+
+    def note(self, unit: int, fields: dict[str, Any]) -> None:
+        self._mailbox.write(unit, fields)
 
     def erase(self, unit: int) -> None:
         first = (unit - self._start) * self._width

@@ -75,6 +75,7 @@ class Chunk(dealer.Chunk):
             trainer, message.request, message.start, message.stop, cost, message.retries
         )
         self.skip, self.summed, self.block = message.skip, bool(message.sum_edges), message.block
+        self.together = message.together
         self.omit.update(unit for unit in message.omit if self.start <= unit < self.stop)
         self.inputs = list(map(memory.share, message.inputs))
         # What has been copied into shared memory need not stay in its frames too.

@@ -51,6 +51,7 @@ class Chunk:
     summed: bool = False
     block: int = 0  # if not 0, each group is this long, and has a sum to itself
     omit: set[int] = field(default_factory=set)
+    together: int = 0  # if not 0, a group's samples run at once, and there should be up to so many
 
     queue: deque[tuple[int, int]] = field(default_factory=deque, init=False)
     queued: int = field(default=0, init=False)
@@ -66,6 +67,9 @@ class Chunk:
     load_crashes: Counter[int] = field(default_factory=Counter, init=False)
     losses: Counter[int] = field(default_factory=Counter, init=False)  # by unit
     one_at_a_time: bool = field(default=False, init=False)  # from such a crash until a group ends
+    # By their starts: blocks whose samples were lost together, and those that now run one by one.
+    lost_together: set[int] = field(default_factory=set, init=False)
+    one_by_one: set[int] = field(default_factory=set, init=False)
     round_left: int = field(default=0, init=False)
     round_size: int = field(default=1, init=False)
 
@@ -107,15 +111,18 @@ class Release(NamedTuple):
 Instruction: TypeAlias = Undo | Abort | Finish | Release
 
 
-def group_size(cost: Cost, remaining: int, workers: int) -> int:
+def group_size(cost: Cost, remaining: int, workers: int, together: int = 0) -> int:
     """The size of the next group for each worker.
 
     It is a worker's share of what remains, less a reserve for later, smaller rounds. The reserve
     is about twice the amount by which such groups' times will differ.
     """
+    share = math.ceil(remaining / workers)
+    if together:
+        # A small group would take about as long as a large one, so there is no reserve.
+        return math.ceil(share / math.ceil(share / together))
     if not cost.weight:
         return 1
-    share = math.ceil(remaining / workers)
     reserve = share * min(0.6, 2 * (_DRIFT + cost.spread / math.sqrt(share)))
     size = share if reserve * cost.mean < _WORTH_A_ROUND else math.ceil(share - reserve)
     return max(1, min(size, int(_LONGEST_GROUP / cost.mean)))
@@ -270,7 +277,9 @@ class Dealer:
 
     def _cut(self, chunk: Chunk) -> tuple[int, int]:
         if chunk.round_left <= 0:
-            chunk.round_size = chunk.block or group_size(chunk.cost, chunk.queued, self._workers)
+            chunk.round_size = chunk.block or group_size(
+                chunk.cost, chunk.queued, self._workers, chunk.together
+            )
             chunk.round_left = self._workers
         chunk.round_left -= 1
         start, stop = chunk.queue.popleft()
@@ -311,11 +320,17 @@ class Dealer:
                 chunk.failures.append([unit, GONE, cause])
                 self._fail(chunk, unit, now)
             return []
-        # Only a group that can be cut runs again for free: any other would die for ever.
+        # Only a group that will run one by one does so for free: any other would die for ever.
         if doing == SEVERAL and group.stop - group.start == 1:
             doing = group.start
         elif doing == SEVERAL and not chunk.block:
             return list(range(group.start, group.stop))
+        elif doing == SEVERAL and chunk.together and group.start not in chunk.one_by_one:
+            # One by one, they round otherwise; so a death that may be chance does not decide it.
+            if fault != CRASH or group.start in chunk.lost_together:
+                chunk.one_by_one.add(group.start)
+            chunk.lost_together.add(group.start)
+            return []
         if group.start <= doing < group.stop and fault in (CRASH, TIMEOUT):
             chunk.crashes[doing] += 1
             if fault == TIMEOUT or chunk.crashes[doing] > chunk.retries:

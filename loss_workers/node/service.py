@@ -142,7 +142,7 @@ class Service:
                 and (worker.drops_are_old or not patient)
             ):
                 del self.dealer.idle[number]
-                self._send(number, 0, 0, 0, 0, 0, NOWHERE)
+                self._send(number, 0, 0, 0, 0, 0, NOWHERE, 0)
             worker.drops_are_old = bool(worker.drops)
         for trainer in self.trainers:
             if trainer.released:
@@ -297,8 +297,8 @@ class Service:
             chunk.visited.add(worker)
             for part in chunk.parts:
                 part.holders.add(worker)
-        place = chunk.manifest.place
-        self._send(worker, chunk.number, *place, group.start, group.stop, chunk.sum_for(group))
+        fields = *chunk.manifest.place, group.start, group.stop, chunk.sum_for(group)
+        self._send(worker, chunk.number, *fields, group.start in chunk.one_by_one)
 
     def _send(self, number: int, *fields: int) -> None:
         worker, drops = self._workers[number], tuple[int, ...]()

@@ -15,15 +15,15 @@ def seed(index):
     random.seed(300 + index)
 
 
-def together(fn, *batch, shared=(), indices=None):
+def together(fn, *batch, indices=None):
     indices = indices or list(range(len(batch[0])))
     stacked = [tensor[indices] for tensor in batch]
     return run_together(
-        lambda sample: fn(*sample), stacked, len(indices), lambda at: seed(indices[at]), shared
-    )
+        lambda sample: fn(*sample), stacked, len(indices), lambda at: seed(indices[at])
+    )[0]
 
 
-def loop(fn, *batch, shared=()):
+def loop(fn, *batch):
     results = []
     for index in range(len(batch[0])):
         seed(index)
@@ -33,13 +33,13 @@ def loop(fn, *batch, shared=()):
     )
 
 
-def regrouping(fn, *batch, shared=()):
+def regrouping(fn, *batch):
     """For a function that returns one tensor: splits the group whenever its samples disagree."""
     results, waiting = {}, [list(range(len(batch[0])))]
     while waiting:
         indices = waiting.pop()
         try:
-            rows = together(fn, *batch, shared=shared, indices=indices)
+            rows = together(fn, *batch, indices=indices)
             results.update(zip(indices, rows, strict=True))
         except SamplesDisagree as signal:
             waiting += [[indices[at] for at in group] for group in signal.groups]
@@ -57,7 +57,7 @@ def gradients(result, inputs):
 
 
 def assert_matches_loop(fn, *batch, shared=(), way=together, **tolerances):
-    expected, got = loop(fn, *batch), way(fn, *batch, shared=shared)
+    expected, got = loop(fn, *batch), way(fn, *batch)
     torch.testing.assert_close(got, expected, equal_nan=True, **tolerances)
     inputs = [*batch, *shared]
     torch.testing.assert_close(

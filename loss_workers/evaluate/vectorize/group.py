@@ -2,7 +2,7 @@
 
 import contextlib
 import traceback
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -27,21 +27,22 @@ def run_together(
     stacked: list[Tensor],
     count: int,
     seed: Callable[[int], None],
-    shared: Collection[Tensor],
-) -> Any:
+) -> tuple[Any, int]:
     """Calls `run` once for `count` samples, with one sample's view of each `stacked` tensor.
 
-    In the result, every tensor has the samples along a new dimension 0, and every other leaf is a
-    value that all samples have. `seed(position)` seeds the global generators for one sample.
+    Returns the result, and the bytes that one sample took. In the result, every tensor has the
+    samples along a new dimension 0, and every other leaf is a value that all samples have.
+    `seed(position)` seeds the global generators for one sample.
 
     Raises:
         SamplesDisagree: its groups may each run together.
+        TooLarge: fewer samples may.
         CannotVectorize: the samples must run one at a time. So must they after an error in fn,
             which is then the `__cause__`, and after any error in the result's backward.
 
-    After a signal, `stacked` may have been written into. Only one thread may call it at a time.
+    `stacked` may be written into, and so may a shared tensor, by TorchScript for one. Only one
+    thread may call it at a time.
     """
-    versions = _versions(shared)
     draws = Draws(count, seed)
     lazy_load_decompositions()
     with vmap_increment_nesting(count, "error") as level:
@@ -61,15 +62,8 @@ def run_together(
             tensors.release()
     if mode.signal:
         raise mode.signal
-    if _versions(shared) != versions:
-        raise CannotVectorize("it wrote into a tensor that the samples share")
     draws.check(lambda: run([rows[-1].clone() for rows in stacked]))
-    return result
-
-
-def _versions(tensors: Collection[Tensor]) -> list[int]:
-    """They show a write that the mode cannot see, such as one by TorchScript."""
-    return [tensor._version for tensor in tensors if not tensor.is_inference()]
+    return result, tensors.bytes
 
 
 def _stack(leaf: Any, tensors: Tensors) -> Any:

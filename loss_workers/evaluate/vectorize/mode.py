@@ -14,10 +14,11 @@ from torch._C import _is_any_autocast_enabled
 from torch._C._functorch import is_batchedtensor, maybe_current_level
 from torch.overrides import TorchFunctionMode
 
+from ....protocol.work import GROUP_BYTES
 from .apart import run_apart
 from .draws import Draws, forbid_draws_in_backward
 from .operations import Kind, index_rule_is_wrong, kind_of, name_of, rule_is_wrong, written_by
-from .signals import CannotVectorize, Signal, Unwind
+from .signals import CannotVectorize, Signal, TooLarge, Unwind
 from .tensors import Tensors, tensors_in
 
 Args = tuple[Any, ...]
@@ -27,12 +28,14 @@ Func = Callable[..., Any]
 # Looking up a member of an enum takes as long as the rest of the common path.
 _ORDINARY, _METADATA, _INDEX = Kind.ORDINARY, Kind.METADATA, Kind.INDEX
 _AXES = frozenset(("dim", "keepdim"))
+_MOST_BYTES = 2 * GROUP_BYTES
 
 
 class GroupMode(TorchFunctionMode):
     def __init__(self, tensors: Tensors, draws: Draws) -> None:
         self._tensors, self._apart = tensors, functools.partial(run_apart, tensors, draws)
         self._level, self._batched = tensors.level, tensors.batched
+        self._most_bytes = _MOST_BYTES // tensors.count
         self._caller = sys._getframe(1)
         self.signal: Signal | None = None
 
@@ -54,6 +57,8 @@ class GroupMode(TorchFunctionMode):
         try:
             if maybe_current_level() != self._level:
                 raise CannotVectorize("it uses a transform of torch.func")
+            if self._tensors.bytes > self._most_bytes:
+                raise TooLarge(f"two samples need over {_MOST_BYTES >> 20} MiB")
             if kind is _INDEX:
                 for part in args[1] if type(args[1]) is tuple else args[1:2]:
                     if len(args) > 2 or (type(part) is not int and not _is_basic(part)):
@@ -82,6 +87,8 @@ class GroupMode(TorchFunctionMode):
             return self._apart(func, args, kwargs, written)
         if type(result) is Tensor and is_batchedtensor(result):
             self._batched[id(result)] = weakref.ref(result)
+            if not written:
+                self._tensors.bytes += result.nbytes
         elif result is not None:
             self._tensors.record(result, (*args, *kwargs.values()))
         return result
@@ -161,6 +168,10 @@ class GroupMode(TorchFunctionMode):
         for tensor in tensors_in((result,)):
             if is_batchedtensor(tensor):
                 self._batched[id(tensor)] = weakref.ref(tensor)
+                self._tensors.bytes += tensor.nbytes
+            elif tensor.grad_fn is not None:
+                # Its backward would see the sum of the samples' cotangents, and may not be linear.
+                raise CannotVectorize(f"it applies {name_of(func)} to shared tensors alone")
             if (plain := self._tensors.plain(tensor)).grad_fn is not None:
                 plain.register_hook(forbid_draws_in_backward)
         return result

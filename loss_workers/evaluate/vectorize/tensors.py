@@ -41,6 +41,7 @@ def storage_id(tensor: Tensor) -> int:
 class Tensors:
     def __init__(self, count: int, level: int) -> None:
         self.count, self.level = count, level
+        self.bytes = 0  # for one sample, of all that has been batched; a graph may keep it all
         # By id: a dead tensor's entry is soon overwritten, which costs less than a callback.
         self.batched: dict[int, weakref.ref[Tensor]] = {}
         self._common: dict[int, weakref.ref[Tensor]] = {}
@@ -50,6 +51,7 @@ class Tensors:
     def wrap(self, rows: Tensor) -> Tensor:
         tensor = _add_batch_dim(rows, 0, self.level)
         self.batched[id(tensor)] = weakref.ref(tensor)
+        self.bytes += tensor.numel() * tensor.itemsize
         return tensor
 
     def plain(self, tensor: Tensor) -> Tensor:
@@ -67,6 +69,7 @@ class Tensors:
         for tensor in (result,) if type(result) is Tensor else tensors_in((result,)):
             if is_batchedtensor(tensor):
                 self.batched[id(tensor)] = weakref.ref(tensor)
+                self.bytes += tensor.numel() * tensor.itemsize
             elif self._is_new(tensor, operands):
                 self._common[id(tensor)] = weakref.ref(tensor)
 
@@ -156,6 +159,7 @@ class Tensors:
         def geometry(view: Tensor) -> tuple[tuple[int, ...], tuple[int, ...]]:
             return (self.count, *view.shape), (base.numel(), *view.stride())
 
+        self.bytes += base.nbytes
         with torch.enable_grad():
             copies = base.new_empty_strided(*geometry(base)).copy_(base)
             moved = [

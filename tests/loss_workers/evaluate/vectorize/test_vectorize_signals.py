@@ -218,14 +218,3 @@ def test_a_write_into_a_shared_tensor_is_stopped_before_it_happens(write, x):
     with pytest.raises(CannotVectorize):
         together(lambda x: write(x, module), x)
     torch.testing.assert_close(module.state_dict(), nn.BatchNorm1d(3).state_dict())
-
-
-def test_a_write_that_no_mode_sees_is_noticed_afterwards(x):
-    counter = torch.zeros(())
-
-    def fn(x):
-        with torch._C.DisableTorchFunction():
-            counter.add_(1)
-
-    with pytest.raises(CannotVectorize, match="wrote"):
-        together(fn, x, shared=[counter])

@@ -210,7 +210,7 @@ def test_each_sample_gets_the_draws_that_it_gets_alone(draw, x):
 
 
 def test_a_group_needs_no_tensors():
-    got = run_together(lambda _: torch.rand(2), [], 3, seed, [])
+    got = run_together(lambda _: torch.rand(2), [], 3, seed)[0]
     assert torch.equal(got, loop(lambda _: torch.rand(2), torch.zeros(3)))
 
 
@@ -275,7 +275,7 @@ def test_side_effects_happen_once_a_group(x, capsys):
 
 @pytest.mark.parametrize("name", ["rotations", "kalman", "soft_dtw", "ode", "crf"])
 def test_the_benchmarks_sequential_losses_run_together(name):
-    path = Path(__file__).parents[3] / "benchmarks" / "sequential_losses.py"
+    path = Path(__file__).parents[4] / "benchmarks" / "sequential_losses.py"
     spec = importlib.util.spec_from_file_location(path.stem, path)
     spec.loader.exec_module(losses := importlib.util.module_from_spec(spec))
     fn, batch, keywords = losses.problems(3, steps=8)[name]

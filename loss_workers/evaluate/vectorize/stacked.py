@@ -1,0 +1,76 @@
+"""Builds the arguments of samples that are alike, with their tensors stacked along dimension 0."""
+
+import pickle
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+import torch
+
+from ....protocol.codec import Array
+from ....protocol.tensors import to_tensor
+from ....protocol.trees import TENSOR, Tree
+from ..chunk import Chunk
+from ..sample import Sample, cotangents_among
+from .signals import CannotVectorize, SamplesDisagree
+
+UNLIKE = "the samples differ in their shapes, or in values that are not tensors"
+
+
+class Stacked(Sample):
+    """`prepare` finds the `tensors` that fn needs, and `build_with` gives fn its views of them."""
+
+    def __init__(self, chunk: Chunk, units: list[int]) -> None:
+        super().__init__(chunk, units[0])
+        self._units, positions = units, np.array(units) - chunk.first_sample
+        self.stacks = {key: rows[positions] for key, rows in chunk.rows.items()}
+        if in_records := [key for key in self.arrays if key not in chunk.rows]:
+            each = [Sample(chunk, unit).arrays for unit in units]
+            self.stacks |= {key: np.stack([arrays[key] for arrays in each]) for key in in_records}
+        self.tensors: dict[str, torch.Tensor] = {}
+        self._views: dict[str, torch.Tensor] = {}
+
+    @staticmethod
+    def likeness(chunk: Chunk, unit: int) -> Hashable:
+        """Equal for samples that differ only in the contents of their arrays."""
+        if not chunk.records:
+            return None
+        sample = Sample(chunk, unit)
+        forms = [(key, array.shape, array.dtype) for key, array in sample.arrays.items()]
+        return pickle.dumps(sample._item[1:]), *forms
+
+    def cotangents(self) -> list[dict[str, Array]]:
+        return cotangents_among(self.stacks, self._chunk)
+
+    def prepare(self) -> dict[str, torch.Tensor]:
+        """Finds the `tensors`, and returns the leaves of those that want a gradient."""
+        self.build()
+        # fn gets the first sample's NumPy arrays, so the others must have the same. A colon marks
+        # a cotangent.
+        plain = [
+            rows for key, rows in self.stacks.items() if not (key in self.tensors or ":" in key)
+        ]
+        groups: dict[Hashable, list[int]] = {}
+        for at in range(len(self._units) if plain else 0):
+            groups.setdefault(tuple(rows[at, ...].tobytes() for rows in plain), []).append(at)
+        if len(groups) > 1:
+            raise SamplesDisagree(UNLIKE, list(groups.values()))
+        return self.leaves
+
+    def build_with(self, views: list[torch.Tensor]) -> list[Any]:
+        self._views = dict(zip(self.tensors, views, strict=True))
+        return self.build()
+
+    def _tensor(self, key: str, dtype: str, trainable: bool) -> Any:
+        if self._views:
+            return self._views[key]
+        stack = to_tensor(self.stacks[key], dtype)
+        if trainable:
+            self.leaves[key] = stack.requires_grad_()
+        self.tensors[key] = stack.clone()
+        return stack.detach()[0]
+
+    def _pickled_leaf(self, leaf: Tree) -> Any:
+        if leaf[0] == TENSOR and leaf[3]:
+            raise CannotVectorize("each sample has parameters of its own")
+        return self._leaf(leaf)
