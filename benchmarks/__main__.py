@@ -16,6 +16,7 @@ from .results import Options, Result
 ROOT = Path(__file__).resolve().parent.parent
 SUITES = (
     "peers",
+    "vectorize",
     "calls",
     "breakeven",
     "jobs",

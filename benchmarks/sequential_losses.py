@@ -8,6 +8,12 @@ from torch import Tensor
 from torchcrf import CRF
 from torchdiffeq import odeint
 
+# Constants, so that a pool sends nothing but the samples.
+TRANSITION, EMISSION = 0.9 * torch.eye(4), torch.arange(8.0).view(2, 4).cos()
+TAGGER = CRF(8).requires_grad_(False)
+for table in TAGGER.parameters():
+    table.copy_(0.1 * torch.arange(table.numel()).sin().view_as(table))
+
 
 def rotation_chain(angles: Tensor, distances: Tensor) -> Tensor:
     """Places a point after each bend and twist, and compares the points' distances."""
@@ -23,13 +29,19 @@ def rotation_chain(angles: Tensor, distances: Tensor) -> Tensor:
     return ((squares + 1e-6).sqrt() - distances).square().mean()
 
 
-def kalman_likelihood(observations: Tensor, *, transition: Tensor, emission: Tensor) -> Tensor:
+def kalman_likelihood(
+    controls: Tensor,
+    observations: Tensor,
+    *,
+    transition: Tensor = TRANSITION,
+    emission: Tensor = EMISSION,
+) -> Tensor:
     """The negative log-likelihood of a linear Gaussian model, up to a constant."""
     outputs, states = emission.shape
     mean, covariance, total = torch.zeros(states), torch.eye(states), torch.zeros(())
     drift, noise = 0.1 * torch.eye(states), 0.5 * torch.eye(outputs)
-    for observed in observations:
-        mean = transition @ mean
+    for control, observed in zip(controls, observations, strict=True):
+        mean = transition @ mean + control
         covariance = transition @ covariance @ transition.T + drift
         residual = observed - emission @ mean
         spread = emission @ covariance @ emission.T + noise
@@ -64,7 +76,7 @@ def predator_prey(rates: Tensor, populations: Tensor) -> Tensor:
     return (odeint(slope, populations[0], times, method="rk4") - populations).square().mean()
 
 
-def crf_likelihood(emissions: Tensor, tags: Tensor, *, crf: CRF) -> Tensor:
+def crf_likelihood(emissions: Tensor, tags: Tensor, *, crf: CRF = TAGGER) -> Tensor:
     """The negative log-likelihood of a sequence of tags, by pytorch-crf."""
     return -crf(emissions[:, None], tags[:, None])
 
@@ -89,7 +101,7 @@ def problems(samples: int, steps: int = 40) -> dict[str, Problem]:
         ),
         "kalman": Problem(
             kalman_likelihood,
-            [trainable(steps, 2)],
+            [trainable(steps, 4), torch.rand(samples, steps, 2)],
             {name: matrix.requires_grad_() for name, matrix in model.items()},
         ),
         "soft_dtw": Problem(soft_dtw, [trainable(side, 2), torch.rand(samples, side, 2)], {}),

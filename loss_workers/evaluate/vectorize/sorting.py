@@ -108,7 +108,8 @@ class Vectorizer:
         chunk, request, board = self._chunk, self._chunk.request, self._board
         if board.begin(SEVERAL, self._loop.loading):
             raise CannotVectorize("")
-        began, stacked, kept = perf_counter(), Stacked(chunk, units), chunk.graphs.get(~units[0])
+        began, stacked = perf_counter(), Stacked(chunk, units)
+        kept: Any = chunk.graphs.get(~units[0])
         cotangents = stacked.cotangents() if request.order else []
         if request.order == 1 and not request.keep:
             for unit in units:
@@ -141,7 +142,7 @@ class Vectorizer:
             """Returns whether it all went into rows."""
             output = self._output(forward, at) if is_new else None
             if request.order and output:
-                output, fields[work.REDONE] = None, self._loop.differentiable(output)
+                fields[work.REDONE], output = self._loop.differentiable(output), None
             gradients |= {key: each[at, ...] for key, each in rows.items()}
             self._writer.write(units[at], output, gradients, fields)
             return not fields
