@@ -7,6 +7,7 @@ BIN := $(VENV)/bin
 
 demo: $(VENV)/.has-examples
 	$(BIN)/python examples/forecast.py
+	$(BIN)/python examples/smoothing.py
 
 test: $(VENV)/.has-dev
 	$(BIN)/python -m pytest

@@ -46,7 +46,7 @@ def kalman_likelihood(
         residual = observed - emission @ mean
         spread = emission @ covariance @ emission.T + noise
         precision = torch.linalg.inv(spread)
-        total += 0.5 * (residual @ precision @ residual + torch.logdet(spread))
+        total = total + 0.5 * (residual @ precision @ residual + torch.logdet(spread))
         gain = covariance @ emission.T @ precision
         mean = mean + gain @ residual
         covariance = covariance - gain @ emission @ covariance
