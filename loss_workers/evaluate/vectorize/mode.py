@@ -4,13 +4,13 @@ import functools
 import itertools
 import sys
 import traceback
-import weakref
 from collections.abc import Callable
 from typing import Any, NoReturn
+from weakref import ref
 
 import torch
 from torch import Tensor
-from torch._C import _is_any_autocast_enabled
+from torch._C import _is_any_autocast_enabled as _autocast
 from torch._C._functorch import is_batchedtensor, maybe_current_level
 from torch.overrides import TorchFunctionMode
 
@@ -28,6 +28,8 @@ Func = Callable[..., Any]
 # Looking up a member of an enum takes as long as the rest of the common path.
 _ORDINARY, _METADATA, _INDEX = Kind.ORDINARY, Kind.METADATA, Kind.INDEX
 _AXES = frozenset(("dim", "keepdim"))
+_NO_KWARGS: Kwargs = {}
+_NOTHING: list[Tensor] = []
 _MOST_BYTES = 2 * GROUP_BYTES
 
 
@@ -51,29 +53,33 @@ class GroupMode(TorchFunctionMode):
         self, func: Func, types: Any, args: Args = (), kwargs: Kwargs | None = None
     ) -> Any:
         # This runs for every operation, so the common cases are told apart without a call.
-        kind, kwargs = kind_of(func), kwargs or {}
+        kind = kind_of(func)
         if kind is _METADATA:
-            return func(*args, **kwargs)
+            return func(*args, **kwargs) if kwargs else func(*args)
+        kwargs = kwargs or _NO_KWARGS
         try:
             if maybe_current_level() != self._level:
                 raise CannotVectorize("it uses a transform of torch.func")
             if self._tensors.bytes > self._most_bytes:
                 raise TooLarge(f"two samples need over {_MOST_BYTES >> 20} MiB")
-            if kind is _INDEX:
-                for part in args[1] if type(args[1]) is tuple else args[1:2]:
-                    if len(args) > 2 or (type(part) is not int and not _is_basic(part)):
-                        return self._index(func, *args)
-            elif kind is _ORDINARY and _AXES.issuperset(kwargs) and not _is_any_autocast_enabled():
-                first = None
-                for value in args:
-                    if isinstance(value, Tensor):
-                        if first is None:
-                            first = value
-                        elif value.dtype is not first.dtype and not (value.ndim and first.ndim):
-                            return self._special(kind, func, args, kwargs)
-            else:
+            if kind is _ORDINARY and (not kwargs or _AXES.issuperset(kwargs)) and not _autocast():
+                if len(args) > 1:
+                    first = None
+                    for value in args:
+                        if isinstance(value, Tensor):
+                            if first is None:
+                                first = value
+                            elif value.dtype is not first.dtype and not (value.ndim and first.ndim):
+                                return self._special(kind, func, args, kwargs)
+            elif kind is not _INDEX:
                 return self._special(kind, func, args, kwargs)
-            return self._together(func, args, kwargs, [])
+            elif len(args) > 2:
+                return self._index(func, *args)
+            elif type(index := args[1]) is not int:
+                for part in index if type(index) is tuple else (index,):
+                    if type(part) is not int and not _is_basic(part):
+                        return self._index(func, *args)
+            return self._together(func, args, kwargs, _NOTHING)
         except Signal as signal:
             self.stop(signal)
         except Exception as error:
@@ -81,16 +87,19 @@ class GroupMode(TorchFunctionMode):
 
     def _together(self, func: Func, args: Args, kwargs: Kwargs, written: list[Tensor]) -> Any:
         try:
-            result = func(*args, **kwargs)
+            result = func(*args, **kwargs) if kwargs else func(*args)
         except Exception:
             # No rule, a draw, a shape or argument that depends on values, or a sample's own error.
             return self._apart(func, args, kwargs, written)
-        if type(result) is Tensor and is_batchedtensor(result):
-            self._batched[id(result)] = weakref.ref(result)
+        if type(result) is not Tensor:
+            if result is not None:
+                self._tensors.record(result, (*args, *kwargs.values()))
+        elif is_batchedtensor(result):
+            self._batched[id(result)] = ref(result)
             if not written:
                 self._tensors.bytes += result.nbytes
-        elif result is not None:
-            self._tensors.record(result, (*args, *kwargs.values()))
+        else:
+            self._tensors.record_common(result, (*args, *kwargs.values()) if kwargs else args)
         return result
 
     def _special(self, kind: Kind, func: Func, args: Args, kwargs: Kwargs) -> Any:
@@ -167,7 +176,7 @@ class GroupMode(TorchFunctionMode):
         result = func(*args, **kwargs)
         for tensor in tensors_in((result,)):
             if is_batchedtensor(tensor):
-                self._batched[id(tensor)] = weakref.ref(tensor)
+                self._batched[id(tensor)] = ref(tensor)
                 self._tensors.bytes += tensor.nbytes
             elif tensor.grad_fn is not None:
                 # Its backward would see the sum of the samples' cotangents, and may not be linear.

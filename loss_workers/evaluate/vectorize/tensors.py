@@ -20,7 +20,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from .signals import CannotVectorize
 
-_swap = torch._C._swap_tensor_impl
+_swap, _STRIDED = torch._C._swap_tensor_impl, torch.strided
 
 
 def tensors_in(values: Iterable[Any]) -> list[Tensor]:
@@ -66,12 +66,26 @@ class Tensors:
 
     def record(self, result: Any, operands: Iterable[Any]) -> None:
         """Notes the tensors that an operation returned."""
-        for tensor in (result,) if type(result) is Tensor else tensors_in((result,)):
+        for tensor in tensors_in((result,)):
             if is_batchedtensor(tensor):
                 self.batched[id(tensor)] = weakref.ref(tensor)
                 self.bytes += tensor.numel() * tensor.itemsize
-            elif self._is_new(tensor, operands):
-                self._common[id(tensor)] = weakref.ref(tensor)
+            else:
+                self.record_common(tensor, operands)
+
+    def record_common(self, tensor: Tensor, operands: Iterable[Any]) -> None:
+        """fn made it, unless it lies in the memory of an operand that fn did not make."""
+        if tensor.layout is not _STRIDED:
+            return
+        storage = tensor.untyped_storage()
+        for operand in tensors_in(operands):
+            if operand.layout is not _STRIDED:
+                return
+            if not is_batchedtensor(operand) and operand.untyped_storage() is storage:
+                if not self._made_by_fn(operand):
+                    return
+                break
+        self._common[id(tensor)] = weakref.ref(tensor)
 
     def record_false_copy(self, copy: Tensor, source: Tensor) -> None:
         first, second = (StorageWeakRef(self.plain(t).untyped_storage()) for t in (copy, source))
@@ -114,7 +128,8 @@ class Tensors:
                     raise CannotVectorize("it writes into a view that differs between samples")
         if is_batchedtensor(target):
             return
-        if not self._made_by_fn(target):
+        # Memory borrowed from NumPy is not resizable.
+        if not (self._made_by_fn(target) and target.untyped_storage().resizable()):
             raise CannotVectorize("it writes into a tensor that the samples share")
         if differs:
             self._make_batched(target)
@@ -131,17 +146,6 @@ class Tensors:
     def _made_by_fn(self, tensor: Tensor) -> bool:
         reference = self._common.get(id(tensor))
         return reference is not None and reference() is tensor
-
-    def _is_new(self, tensor: Tensor, operands: Iterable[Any]) -> bool:
-        if tensor.layout is not torch.strided:
-            return False
-        storage = tensor.untyped_storage()
-        for operand in tensors_in(operands):
-            if operand.layout is not torch.strided:
-                return False
-            if not is_batchedtensor(operand) and operand.untyped_storage() is storage:
-                return self._made_by_fn(operand)
-        return storage.resizable()  # Memory borrowed from NumPy is not.
 
     def _make_batched(self, target: Tensor) -> None:
         """Gives each sample a copy of the memory, and moves every view that fn holds onto it."""
