@@ -14,6 +14,7 @@ import pytest
 import ragged_samples
 import set_prediction
 import slice_layer
+import smoothing
 import torch
 import torch.nn.functional as F
 import whole_batches
@@ -278,3 +279,10 @@ def test_both_estimators_recover_the_ode_rates(fleet):
     found = ode_parameters.main(fleet)
     assert found["FiniteDifferences"] == pytest.approx(ode_parameters.TRUE_RATES, rel=0.01)
     assert found["SPSA"] == pytest.approx(ode_parameters.TRUE_RATES, rel=0.05)
+
+
+@pytest.mark.filterwarnings("error:.*one at a time")
+def test_smoother_learns_through_a_vectorized_loss(capsys):
+    before, after = smoothing.main(["--steps", "30"])
+    assert after < before / 3
+    assert "lossfleet, vectorized" in capsys.readouterr().out
