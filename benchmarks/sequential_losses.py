@@ -78,7 +78,7 @@ def predator_prey(rates: Tensor, populations: Tensor) -> Tensor:
 
 def crf_likelihood(emissions: Tensor, tags: Tensor, *, crf: CRF = TAGGER) -> Tensor:
     """The negative log-likelihood of a sequence of tags, by pytorch-crf."""
-    return -crf(emissions[:, None], tags[:, None])
+    return -crf(emissions[:, None], tags[:, None], torch.ones(len(tags), 1, dtype=torch.bool))
 
 
 class Problem(NamedTuple):

@@ -96,6 +96,11 @@ def matrix_recurrence(pred: Tensor, target: Tensor) -> Tensor:
     return (state - target).square().mean()
 
 
+def from_vectors(pred: Tensor, target: Tensor) -> Tensor:
+    """Its inputs are small, because a worker's resident memory counts the shared batch too."""
+    return matrix_recurrence(pred.outer(pred) / len(pred), target.outer(target))
+
+
 def reads_numpy(pred: Tensor, target: Tensor) -> Tensor:
     state = torch.zeros_like(target)
     for step in pred:
@@ -163,7 +168,8 @@ def _time(name: str, teams: dict[str, Any], options: Options) -> Result:
         workload, targets = SmallModel(samples=256), {PLAIN: 5}
         description = "a model of three small layers on 256 samples, with model= and Adam"
     elif name == "computing":
-        workload, targets = _computing(32, options.size(96, 8)), {"vmap": 1}
+        function, side = f"{__name__}:matrix_recurrence", options.size(96, 8)
+        workload, targets = Vectorized(function=function, shape=(side, side)), {"vmap": 1}
         description = "32 samples of 20 products of 96 x 96 matrices"
     else:
         function, shape = f"{__name__}:reads_numpy", (options.size(40, 2), 8)
@@ -186,15 +192,11 @@ def _time(name: str, teams: dict[str, Any], options: Options) -> Result:
     return Result(name, description, figures, timings)
 
 
-def _computing(samples: int, side: int) -> Vectorized:
-    return Vectorized(function=f"{__name__}:matrix_recurrence", samples=samples, shape=(side, side))
-
-
 def _memory(options: Options) -> Result:
-    peaks = []
+    peaks, workload = [], Vectorized(function=f"{__name__}:from_vectors", shape=(96,))
     for samples in options.size(128, 8), options.size(1280, 80):
         with launch({"fleet": Fleet}, options.workers) as teams, teams["fleet"].turn():
-            peaks += teams["fleet"].call("peak_mb", _computing(samples, options.size(96, 8)))
+            peaks += teams["fleet"].call("peak_mb", replace(workload, samples=samples))
     figures = [
         Figure("rise of a worker's peak memory, 128 samples", peaks[0], "MB"),
         Figure("rise of a worker's peak memory, 1,280 samples", peaks[1], "MB"),

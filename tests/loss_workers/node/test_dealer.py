@@ -497,6 +497,11 @@ def test_a_sample_that_always_dies_among_several_ends_its_chunk(block, failure):
     assert chunk.failures == [[*failure, "SIGSEGV"]]
 
 
+@pytest.mark.parametrize(("remaining", "size"), [(64, 16), (128, 32), (160, 20), (3, 1)])
+def test_samples_that_run_together_get_even_shares_with_no_reserve(remaining, size):
+    assert group_size(Cost(), remaining, 4, 32) == group_size(cost_of(9), remaining, 4, 32) == size
+
+
 @pytest.mark.parametrize(
     ("seconds", "least", "most"),
     [(0, 1, 1), (1e-6, 250, 250), (1e-3, 200, 249), (0.1, 4, 5), (9.0, 1, 1)],
