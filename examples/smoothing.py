@@ -91,10 +91,12 @@ def main(argv=None):
         print(f"Median step, {BATCH} samples of {HORIZON} months, {fleet.workers} workers")
         for name, seconds in zip(ways, medians, strict=True):
             print(f"  {name:22}{seconds * 1e3:6.1f} ms {medians[0] / seconds:6.1f}x")
+        fleet.summary()  # the next one is of the vectorized steps alone
         for number in range(1, steps + 1):
             loss, _ = step(vectorized)
             if number % 50 == 0:
                 print(f"step {number:4}/{steps}  mean squared error {loss:6.3f}", flush=True)
+        print(fleet.summary())
     after = held_out_error()
     print(f"Root mean squared error on the held-out years: {before:.2f} ppm, then {after:.2f}")
     return before, after

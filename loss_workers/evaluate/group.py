@@ -110,7 +110,7 @@ class Groups:
             if self._call.check_finite:
                 finite.check_output(self._call, forward.output)
             if self._unsearched is not None:
-                self._search(sample, forward, loaded, fields)
+                self.search(sample, forward, loaded, fields)
             if order:
                 fields[work.REDONE] = self.differentiable(forward.output)
             elif self._touched_buffers and unit == 0:
@@ -151,11 +151,13 @@ class Groups:
             self._touched_buffers |= loaded.watch.inspect()
         return take_apart(self._call, returned)
 
-    def _search(self, sample: Sample, forward: Forward, loaded: Loaded, fields: Any) -> None:
+    def search(self, sample: Sample, forward: Forward, loaded: Loaded, fields: Any) -> None:
         program, since, self._unsearched = self._chunk.values.program, self._unsearched, None
+        if since is None:
+            return
         program.descriptions += 1
         if program.descriptions <= _SEARCHED_DESCRIPTIONS and (
-            found := differences.find(self._chunk, loaded, sample, forward, since or 0)
+            found := differences.find(self._chunk, loaded, sample, forward, since)
         ):
             fields[work.DIFFERENCES] = found
 

@@ -33,6 +33,8 @@ class Loop(Protocol):
 
     def forward(self, sample: Sample, unit: int, loaded: Loaded) -> Output: ...
 
+    def search(self, sample: Sample, forward: Forward, loaded: Loaded, fields: Any) -> None: ...
+
     def differentiable(self, output: Output) -> dict[str, Any]: ...
 
     def leave_if_forked(self, error: BaseException | None = None) -> None: ...
@@ -201,6 +203,9 @@ class Vectorizer:
             output = self._loop.forward(sample, units[at], loaded)
             alone[at] = Forward(output, sample.leaves | loaded.leaves)
             _require_no_writes(loaded)
+            self._loop.search(sample, alone[at], loaded, fields := dict[str, Any]())
+            if fields:
+                self._writer.note(units[at], fields)
         self._board.begin(SEVERAL, 3 * self._loop.timeout)
         numbers = (self._output(forward, at).tree == each.output.tree for at, each in alone.items())
         if agrees(forward, alone, own) and (forward.output.values or all(numbers)):

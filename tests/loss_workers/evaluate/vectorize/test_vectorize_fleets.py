@@ -241,6 +241,16 @@ def test_a_write_that_no_mode_sees_is_undone(local):
     assert any("one at a time" in str(each.message) for each in caught)
 
 
+def test_a_term_that_is_left_on_a_module_still_warns(local):
+    class Penalized(nn.Linear):
+        def forward(self, x):
+            self.penalty = self.weight.square().sum()
+            return super().forward(x)
+
+    with pytest.warns(UserWarning, match="left a tensor on Penalized.penalty"):
+        local.layer(Penalized(2, 2), vectorize=True)(torch.ones(8, 2))
+
+
 class ClipsItsGradient(torch.autograd.Function):
     generate_vmap_rule = True
     setup_context = staticmethod(lambda *_: None)
