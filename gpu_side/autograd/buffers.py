@@ -3,28 +3,38 @@
 from typing import Any
 
 import numpy as np
-import torch
 
-from ...protocol.tensors import dtype_name, to_tensor
+from ...protocol.codec import Array
+from ..inputs.buffer_pool import BufferPool
 from ..inputs.call import Call, Originals
 from ..inputs.specs import SHARED, dtype_for_fn
+from ..inputs.staging import Delivery, deliver
 from ..inputs.user_warnings import Once
 
 
 def write_back(call: Call, originals: Originals, changed: list[list[Any]], once: Once) -> None:
     pairs = zip(call.specs, originals.values, strict=True)
     shared = {spec.key: value for spec, value in pairs if spec.owner == SHARED}
+    targets: list[Any] = [
+        originals.modules[place[0]]._buffers[place[1]] if type(place) is list else shared[place]
+        for place, _ in changed
+    ]
+
+    def delivery(target: Any, array: Array) -> Delivery | None:
+        if isinstance(target, np.ndarray):
+            return None
+        device = call.device if target is None else target.device
+        return Delivery(array.shape, array.dtype, device, lambda into: np.copyto(into, array))
+
+    values = deliver(list(map(delivery, targets, (array for _, array in changed))), BufferPool())
     written = []
-    for place, array in changed:
+    for (place, array), target, new in zip(changed, targets, values, strict=True):
         if type(place) is list:
-            module, name = originals.modules[place[0]], place[1]
-            old, new = module._buffers[name], to_tensor(array.copy())
-            written.append(new.to(call.device) if old is None else new.to(old))
-            module._buffers[name] = written[-1]
-            continue
-        target = shared[place]
-        if isinstance(target, torch.Tensor):
-            new = to_tensor(array.copy(), dtype_name(dtype_for_fn(target)))
+            target = new if target is None else new.to(target)
+            originals.modules[place[0]]._buffers[place[1]] = target
+        elif new is not None:
+            if target.is_floating_point() and not new.is_floating_point():
+                new = new.view(dtype_for_fn(target))  # NumPy lacks its dtype
             # Like batch norm's own update, this leaves the version, and so saved graphs, alone.
             if new.shape == target.shape:
                 target.data.copy_(new)

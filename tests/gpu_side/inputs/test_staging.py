@@ -228,6 +228,15 @@ def test_changed_buffers_return_to_the_device(local, device, leaf):
     assert_close(ours.state_dict(), theirs.state_dict())
 
 
+@pytest.mark.filterwarnings("ignore:fn changed shared buffers")
+def test_changed_buffers_share_one_copy_for_each_dtype(accelerator, local, leaf):
+    model = nn.Sequential(*(nn.BatchNorm1d(4) for _ in range(5))).double().to(accelerator.device)
+    x = leaf(3, 5, 4)
+    with accelerator.counting() as counts:
+        local.layer(model)(x)
+    assert traffic(counts) == (2, 3)
+
+
 def test_skipped_sample_has_a_zero_gradient(fleet, device):
     x = torch.tensor([1.0, 0.0, 2.0], device=device, requires_grad=True)
     criterion = fleet.loss(lambda x: x * (1 / x.item()) ** 2, reduction="none", on_error="skip")
