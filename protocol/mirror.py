@@ -177,7 +177,22 @@ def set_up_operator(name: str, modules: list[str], libraries: list[str]) -> None
 
 def operator(name: str, modules: list[str], libraries: list[str], path: str) -> Any:
     set_up_operator(name, modules, libraries)
-    return functools.reduce(getattr, path.split("."), sys.modules["torch"].ops)
+    find = functools.partial(functools.reduce, getattr, path.split("."), sys.modules["torch"].ops)
+    try:
+        return find()
+    except AttributeError:
+        # fn may never call it.
+        return lambda *arguments, **keywords: find()(*arguments, **keywords)
+
+
+def optional_module(name: str) -> types.ModuleType:
+    """For code that may not need it. If it is not installed, its first use says so."""
+    try:
+        return importlib.import_module(name)
+    except ImportError:
+        absent = types.ModuleType(name)
+        vars(absent)["__getattr__"] = lambda _: importlib.import_module(name)
+        return absent
 
 
 def is_python_object(value: Any) -> bool:

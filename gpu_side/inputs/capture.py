@@ -124,7 +124,7 @@ class Capture:
         omitted: set[tuple[str, str]] = set()
         while True:
             self.modules = []
-            pickler = CodePickler(self._special, omitted)
+            pickler = self._pickler = CodePickler(self._special, omitted)
             try:
                 if pickler.dump_with_modules(self._objects + classes):
                     break
@@ -134,6 +134,7 @@ class Capture:
                     path_to(pickler.last, roots) or self._culprit(), error, pickler.last
                 ) from error
         pickler.dump(self.modules)
+        del self._pickler  # it refers to this, and a cycle would keep the user's tensors
         self.classes = pickler.classes
         common = [relink for own, relink in self.samples if not self._seen.isdisjoint(own)]
         memo, self.samples = pickler.memo.copy() if common else {}, []
@@ -168,7 +169,7 @@ class Capture:
         if isinstance(value, torch.nn.Module):
             refuse_wrapper(value)
             self.modules.append(value)
-        elif isinstance(value, GENERATORS):
+        elif isinstance(value, GENERATORS) and not self._pickler.guessing:
             self.generator = type(value).__name__, "fn or a keyword"
         self._seen.add(id(value))
         if reduced := reduce_lifted(value, self.leaf):

@@ -33,6 +33,8 @@ def is_native(value: Any) -> bool:
         holder = value.__self__
         return _is_loose(holder) or type(holder).__name__.startswith(("PyCapsule", "pybind11"))
     if issubclass(kind, type):
+        if kind.__name__ == "pybind11_type":
+            return is_own(value.__module__) or _is_loose(sys.modules[value.__module__])
         return issubclass(value, _C_TYPES) and is_own(value.__module__)
     if issubclass(kind, types.ModuleType):
         return kind is torch._ops._OpNamespace or _is_loose(value)
@@ -48,7 +50,7 @@ def _is_native_type(kind: Any) -> bool:
     compiled = isinstance(vars(kind).get("__call__"), types.WrapperDescriptorType)
     pickles = (kind.__reduce__, kind.__reduce_ex__) != (object.__reduce__, object.__reduce_ex__)
     known = kind is types.FunctionType or kind in cloudpickle.Pickler.dispatch_table
-    return compiled and not (pickles or known)
+    return compiled and bool(kind.__hash__) and not (pickles or known)
 
 
 def _is_of_library(kind: type) -> bool:
@@ -73,7 +75,7 @@ def reduce_native(value: Any) -> tuple[Any, ...] | None:
         overload: Any = getattr(value, "_opoverload", value)
         name = getattr(overload, "overloadpacket", overload)._qualified_op_name
         return mirror.operator, (*operator_sources(name), str(overload))
-    if isinstance(value, type) or _is_of_library(type(value)):
+    if (isinstance(value, type) and issubclass(value, _C_TYPES)) or _is_of_library(type(value)):
         return mirror.imported, _home(value)
     found = _holder(value)
     return found and (getattr, found)

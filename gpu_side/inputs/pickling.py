@@ -93,6 +93,8 @@ class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
         # The names of each module that the code may read without spelling them out.
         self._searched: dict[types.ModuleType, set[str]] = {}
         self._operators: set[str] = set()
+        self._evaluates = False
+        self.guessing = False  # what is being pickled may be there only for `eval` to find
 
     def reducer_override(self, value: Any) -> Any:
         kind, self.last = type(value), value
@@ -130,6 +132,7 @@ class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
         """Pickles `value`, then what its code reads from modules. False: start again without
         the attribute that was just added to `omitted`."""
         self.dump(value)
+        self.guessing = self._evaluates
         try:
             while self._dump_operators() or any(list(map(self._dump_attributes, list(self._held)))):
                 pass
@@ -159,6 +162,7 @@ class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
             if "getattr" in found.variables or "vars" in found.variables:
                 self._search([*values.values(), *map(cell_contents, function.__closure__ or ())])
             if found.evaluates and _is_module(namespace):
+                self._evaluates = True
                 self._held.setdefault(sys.modules[namespace["__name__"]], set())
                 self._search([sys.modules[namespace["__name__"]], *namespace.values()])
         attributes = {
@@ -240,7 +244,9 @@ class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
         self._held.setdefault(module, set())
         if travels_by_value(module):
             return self._home(vars(module)).reduced
-        return importlib.import_module, (module.__name__,)
+        return mirror.optional_module if self.guessing else importlib.import_module, (
+            module.__name__,
+        )
 
     def _home(self, namespace: dict[str, Any]) -> Later:
         home = self._homes.get(id(namespace))

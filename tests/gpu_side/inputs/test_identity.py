@@ -2,6 +2,7 @@
 
 import ctypes
 import dataclasses
+import importlib
 import math
 import threading
 import types
@@ -10,6 +11,8 @@ import numpy as np
 import pytest
 import torch
 from plain import assert_same, leaf
+
+from lossfleet import SampleError
 
 LIMIT = 3
 
@@ -87,6 +90,19 @@ def test_a_fortran_ordered_array_arrives_so(fleet):
 def test_eval_sees_the_modules_names(fleet):
     formulas = ["math.sqrt(4)", "LIMIT + Node().score()"]
     assert fleet.map(lambda formula: eval(formula), formulas) == [math.sqrt(4), 4]
+
+
+@pytest.mark.filterwarnings("error")
+def test_eval_is_not_stopped_by_globals_that_it_does_not_use(remote, tmp_path, monkeypatch):
+    (folder := tmp_path / "site-packages").mkdir()
+    (folder / "only_in_the_trainer.py").touch()
+    monkeypatch.syspath_prepend(folder)
+    monkeypatch.setitem(globals(), "plots", importlib.import_module("only_in_the_trainer"))
+    monkeypatch.setitem(globals(), "unused", [np.random.default_rng(), threading.Lock()])
+    task = remote.task(lambda formula: eval(formula))
+    assert task(["LIMIT"]) == [3]
+    with pytest.raises(SampleError, match="No module named 'only_in_the_trainer'"):
+        task(["plots.show()"])
 
 
 def test_eval_with_a_namespace_of_its_own_sends_no_globals(remote, monkeypatch):
