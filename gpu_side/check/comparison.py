@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import time
 import types
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,6 +16,7 @@ from ...protocol.errors import FleetError, SampleError
 from ...protocol.work import AUTOGRAD, RETURNED, SPSA
 from ..client import inline
 from ..client.client import Client
+from ..client.history import History
 from ..inputs.call import Options
 from ..inputs.capture import Capture
 from ..inputs.handles import Handle
@@ -49,7 +51,8 @@ def check(x: torch.nn.Module, /, *batch: Any, **shared: Any) -> Report:
 
     Returns:
         A printable report, with ``value_error``, ``gradient_error`` and ``speedup``. Its
-        ``changed`` names the state that the loop changes and the fleet does not.
+        ``changed`` names the state that the loop changes and the fleet does not. It also says
+        what ``vectorize=True`` would gain, or which line prevents that.
 
     Raises:
         FleetError: a value or a gradient is wrong, or the samples depend on each other. It is a
@@ -137,8 +140,13 @@ class _Checker:
             finally:
                 self._state.restore()
         self._state = outside
-        fleet = self._timed(lambda: self._call(x, self._shared))
-        return Report(samples, value_error, gradient_error, looped, fleet, changed)
+        fleet, obstacle = self._timed_call(x.options)
+        vectorized = None
+        if self._source == AUTOGRAD and not x.options.vectorize:
+            vectorized, obstacle = self._timed_call(dataclasses.replace(x.options, vectorize=True))
+        return Report(
+            samples, value_error, gradient_error, looped, fleet, changed, vectorized, obstacle
+        )
 
     def _compare(self) -> tuple[int, float, float | None, tuple[str, ...]]:
         ours = self._apart(self._x.fleet, self._x.fn, self._shared)
@@ -217,6 +225,16 @@ class _Checker:
             total, self._trainable, retain_graph=True, materialize_grads=True
         )
         return [gradient.to_dense() for gradient in found]
+
+    def _timed_call(self, options: Options) -> tuple[float, str | None]:
+        """With the tensors on their own devices. The text says what prevents vectorizing."""
+        x = type(self._x)(self._x.fleet, self._x.fn, options, self._x.vjp)
+        # What it learns from this batch must not reach the user's own calls.
+        x.history = History()
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            seconds = self._timed(lambda: self._call(x, self._shared))
+        causes = (str(each.message).partition("one at a time: ")[2] for each in caught)
+        return seconds, next(filter(None, causes), None)
 
     def _timed(self, run: Callable[[], Any]) -> float:
         """The best of a few runs, with warm caches, and backward wherever the loop has one."""

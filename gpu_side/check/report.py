@@ -13,6 +13,8 @@ class Report:
     loop_seconds: float
     fleet_seconds: float
     changed: tuple[str, ...]  # the paths of what the loop changes and the fleet does not
+    vectorized_seconds: float | None  # None if vectorize=True is set already, or cannot be
+    obstacle: str | None  # to vectorizing
 
     @property
     def speedup(self) -> float:
@@ -38,6 +40,13 @@ class Report:
                 f"{self.samples} samples agree with the plain loop, but the loop changes state "
                 f"that the fleet does not: {listed(self.changed)}. That is harmless for a cache. "
                 "Whatever you read after the call, such as an auxiliary loss, fn must return."
+            )
+        if self.obstacle:
+            lines.append(f"With vectorize=True, the samples run one at a time: {self.obstacle}")
+        elif seconds := self.vectorized_seconds:
+            lines.append(
+                f"With vectorize=True it takes {1000 * seconds:.2f} ms: "
+                f"{self.fleet_seconds / seconds:.2f} times the speed that it has without."
             )
         return "\n".join(lines)
 

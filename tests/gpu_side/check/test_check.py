@@ -256,3 +256,25 @@ def test_other_libraries_arrays_are_compared(local):
         lambda x: Foreign(x**2), grad=lambda g, _, x: Foreign(2 * g * x), numpy=True
     )
     assert max(check(x, batch(4, 3)).gradient_error for x in (criterion, layer)) < 1e-4
+
+
+def test_report_says_what_vectorizing_would_gain(fleet):
+    report = check(fleet.loss(lambda x: x.cumsum(0).sin().sum()), batch(8, 3))
+    assert report.obstacle is None and report.vectorized_seconds > 0
+    assert "With vectorize=True it takes" in str(report)
+
+
+@pytest.mark.filterwarnings("ignore:.*one at a time")
+@pytest.mark.parametrize("vectorize", [False, True])
+def test_report_names_the_line_that_prevents_vectorizing(local, vectorize):
+    def fn(x):
+        order = np.argsort(x.detach().numpy())
+        return x[order[0]]
+
+    report = check(local.loss(fn, vectorize=vectorize), batch(8, 3))
+    assert f"test_check.py:{fn.__code__.co_firstlineno + 1}: it uses numpy" in report.obstacle
+    assert report.obstacle in str(report)
+
+
+def test_vectorizing_is_not_tried_with_a_hand_written_gradient(local):
+    assert "vectorize" not in str(check(local.loss(cubic, grad="returned"), batch(4, 3)))
