@@ -141,13 +141,13 @@ class Vectorizer:
                 raise CannotVectorize("")
 
         def write(at: int, gradients: Gradients, fields: dict[str, Any]) -> bool:
-            """Returns whether it all went into rows."""
+            """Returns whether it all went into rows, from tensors that have the others' too."""
             output = self._output(forward, at) if is_new else None
             if request.order and output:
                 fields[work.REDONE], output = self._loop.differentiable(output), None
             gradients |= {key: each[at, ...] for key, each in rows.items()}
             self._writer.write(units[at], output, gradients, fields)
-            return not fields
+            return not fields and bool(forward.output.values)
 
         def finish() -> None:
             at, in_rows = 0, first_in_rows

@@ -155,6 +155,11 @@ def test_samples_that_agree_on_a_branch_run_together(fleet):
     assert_like_loop(got, fn, (x, lengths), [x])
 
 
+def test_a_plain_number_is_the_loss_of_every_sample_in_its_group(fleet):
+    criterion = fleet.loss(lambda x: 2.0 + bool(x > 4), reduction="none", vectorize=True)
+    assert criterion(torch.arange(16)).tolist() == [2.0] * 5 + [3.0] * 11
+
+
 def draws_from_numpy(x):
     return x.sum() * np.random.rand()
 
