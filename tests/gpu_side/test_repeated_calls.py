@@ -289,3 +289,35 @@ def test_large_gradient_of_a_layer_and_of_skipped_samples(local):
     criterion = local.loss(lambda x: x.sum() if x[0] >= 0 else 1 / 0, on_error="skip")
     with pytest.warns(UserWarning, match="skipped 1 of 8"):
         assert_close(run(criterion, x)[1], (x >= 0) / 7)
+
+
+def test_a_stateful_adjoint_gets_its_own_forward_in_every_call(fleet):
+    class Solver(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            Solver.last = x.clone()
+            return x.exp().sum()
+
+        @staticmethod
+        def backward(ctx, weight):
+            return weight * Solver.last.exp()
+
+    criterion, x = fleet.loss(Solver.apply, reduction="none"), torch.randn(COUNT, 5)
+    for _ in range(6):
+        assert_equal(run(criterion, x)[1], x.exp())
+
+
+def test_an_object_that_derives_from_its_modules_weights_follows_them(fleet):
+    class Cached(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.inner = torch.nn.Linear(3, 1)
+
+        def __setstate__(self, state):
+            super().__setstate__(state)
+            self.norm = float(self.inner.weight.detach().norm())
+
+    model, task = Cached(), fleet.task(lambda _, model: model.norm)
+    for _ in range(3):
+        model.inner.weight.data *= 2
+        assert task([0], model=model) == [float(model.inner.weight.detach().norm())]

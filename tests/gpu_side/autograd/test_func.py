@@ -1,5 +1,7 @@
 """torch.func gives the same answers through a fleet as through the plain loop."""
 
+import time
+
 import pytest
 import torch
 from torch import nn
@@ -168,3 +170,16 @@ def test_skipping_is_refused_under_a_transform(local):
 def test_task_under_vmap_points_to_a_layer(local):
     with pytest.raises(ValueError, match=r"fleet\.layer"):
         vmap(local.task(len))(random(2, 3, 4))
+
+
+@pytest.mark.parametrize("kind", ["loss", "layer"])
+def test_gradient_is_that_of_the_value_that_was_returned(fleet, kind):
+    call = getattr(fleet, kind)(lambda x: (x * (2 + time.time_ns() % 1009)).sum())
+    gradient, value = torch.func.grad_and_value(lambda x: call(x).sum())(torch.ones(1, 1))
+    assert gradient.item() == value.item()
+
+
+def test_sample_that_runs_again_under_a_transform_is_compared_with_its_first_run(fleet):
+    criterion = fleet.loss(lambda x: (x * (time.time_ns() % 1_000_003)).square().sum())
+    with pytest.raises(lossfleet.SampleError, match="gave another output"):
+        torch.func.jacrev(torch.func.grad(criterion))(torch.ones(3, 1))
