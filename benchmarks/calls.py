@@ -28,6 +28,7 @@ CROWD = {
         Ragged(function=WAITING.function, samples=WAITING.samples, shared=WAITING.shared),
         LEVEL,
     ),
+    "crowd-slow": ("a plain function", workloads.waiting(256, 0.05), LEVEL),
 }
 REBUILT = {
     "rebuilt-function": ("tiny, from the same function", Loss(built="function")),
@@ -58,7 +59,10 @@ def _crowd(names: list[str], options: Options) -> Iterator[Result]:
             form, workload, target = CROWD[name]
             timings = race(teams, workload, options)
             figure = Figure("speed over Pool", speed(timings, "pool"), "x", target)
-            yield Result(name, f"64 workers, 128 samples that wait 2 ms; {form}", [figure], timings)
+            samples = (
+                f"{workload.samples} samples that wait {1000 * workload.shared['seconds']:g} ms"
+            )
+            yield Result(name, f"64 workers, {samples}; {form}", [figure], timings)
         if "crowd-cpu" in names:
             yield _trainer_cpu(teams["lossfleet"], options)
 

@@ -3,15 +3,18 @@
 import argparse
 import json
 import math
+import textwrap
 from pathlib import Path
 from typing import Any
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-SHOWN = ("demo", "sequential", "skewed", "fine", "tiny", "large")
+SHOWN = ("reservoir", "ode", "soft_dtw", "crowd-slow", "large", "sequential")
 LABELS = {
     "lossfleet": "lossfleet",
+    "lossfleet, no option": "not vectorized",
+    "vmap": "torch.vmap",
     "pool": "Pool",
     "rpc": "torch RPC",
     "ray": "Ray actors",
@@ -20,19 +23,19 @@ LABELS = {
     "threads": "threads",
     "loop": "plain loop",
 }
-COLOURS = {"lossfleet": "#d9531e", "loop": "#4d5660"}
+COLOURS = {"lossfleet": "#d9531e", "lossfleet, no option": "#eda98c", "loop": "#4d5660"}
 PEER, INK, FAINT = "#b4bcc6", "#1f2328", "#656d76"
 
 
 def draw(document: dict[str, Any]) -> Figure:
-    results = {result["name"]: result for result in document["suites"].get("peers", [])}
+    results = {result["name"]: result for suite in document["suites"].values() for result in suite}
     timed = [name for name, result in results.items() if result["timings"]]
     names = [name for name in SHOWN if name in timed] or timed
     if not names:
-        raise ValueError("it holds no results of the suite 'peers'")
+        raise ValueError("it holds no timings")
     columns = min(3, len(names))
     rows = math.ceil(len(names) / columns)
-    figure = Figure(figsize=(max(8, 3.8 * columns), 2.6 * rows + 0.7), layout="constrained")
+    figure = Figure(figsize=(max(8, 3.8 * columns), 2.9 * rows + 0.7), layout="constrained")
     for index, name in enumerate(names, 1):
         _panel(figure.add_subplot(rows, columns, index), results[name])
 
@@ -40,7 +43,7 @@ def draw(document: dict[str, Any]) -> Figure:
     title = "Milliseconds for forward plus backward: shorter is better"
     figure.suptitle("A quick run: these figures mean nothing" if options["quick"] else title)
     figure.supxlabel(
-        f"Medians; {options['workers']} workers on {hardware['cores']} cores "
+        f"Medians; {options['workers']} workers, unless stated, on {hardware['cores']} cores "
         f"({hardware['cpu']}). Dashed: the ceiling, bare processes that send nothing.",
         fontsize=9,
         color=FAINT,
@@ -67,8 +70,9 @@ def _panel(axes: Axes, result: dict[str, Any]) -> None:
     axes.set_xlim(0, 1.2 * max(timing["median_ms"] for timing in timings.values()))
     axes.tick_params(length=0)
     axes.spines[:].set_visible(False)
-    axes.set_title(result["name"], loc="left", fontweight="bold", fontsize=11, pad=16)
-    axes.text(0, 1.02, result["description"], transform=axes.transAxes, fontsize=8, color=FAINT)
+    axes.set_title(result["name"], loc="left", fontweight="bold", fontsize=11, pad=26)
+    description = textwrap.fill(result["description"], 48)
+    axes.text(0, 1.02, description, transform=axes.transAxes, fontsize=8, color=FAINT)
 
 
 def main() -> None:

@@ -81,6 +81,15 @@ def crf_likelihood(emissions: Tensor, tags: Tensor, *, crf: CRF = TAGGER) -> Ten
     return -crf(emissions[:, None], tags[:, None], torch.ones(len(tags), 1, dtype=torch.bool))
 
 
+def reservoir(inflow: Tensor, gauge: Tensor) -> Tensor:
+    """The README's loss."""
+    level, error = torch.ones(()), torch.zeros(())
+    for day in range(len(gauge)):
+        level = level + inflow[day].sigmoid() - level.tanh()
+        error += (level - gauge[day]) ** 2
+    return error / len(gauge)
+
+
 class Problem(NamedTuple):
     """Only the first of `batch` requires grad. `shared` are the keyword arguments."""
 
@@ -94,8 +103,9 @@ def problems(samples: int, steps: int = 40) -> dict[str, Problem]:
         return torch.rand(samples, *shape, requires_grad=True)
 
     model = {"transition": torch.eye(4) * 0.9, "emission": torch.randn(2, 4)}
-    side = steps // 2
+    side, days = steps // 2, 5 * steps // 2
     return {
+        "reservoir": Problem(reservoir, [trainable(days), 1 + torch.rand(samples, days)], {}),
         "rotations": Problem(
             rotation_chain, [trainable(steps, 2), torch.rand(samples, steps, steps)], {}
         ),

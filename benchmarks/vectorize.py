@@ -20,6 +20,7 @@ from .results import LEVEL, Figure, Options, Result
 from .workloads import Batch, Loss, Step, WholeModel, Workload, drift, noise
 
 SEQUENTIAL = {
+    "reservoir": "the README's reservoir over 100 days",
     "rotations": "a chain of 40 rotations that places points, then their distances",
     "kalman": "a Kalman filter's likelihood over 40 steps",
     "soft_dtw": "soft-DTW that fills a table of 20 x 20 in place",
