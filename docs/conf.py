@@ -2,10 +2,8 @@
 
 project = "lossfleet"
 copyright = "The lossfleet authors"
-extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
+extensions = ["myst_parser"]
 exclude_patterns = ["_build"]
 html_theme = "furo"
 html_title = project
 myst_heading_anchors = 3
-autodoc_typehints = "none"
-autodoc_member_order = "bysource"

@@ -1,7 +1,8 @@
-"""The manual's snippets, the docstrings' examples, and the messages that the manual quotes."""
+"""The manual's snippets, the docstrings' examples, and the signatures and messages it quotes."""
 
 import ast
 import doctest
+import inspect
 import re
 from pathlib import Path
 
@@ -37,6 +38,37 @@ def test_docstring_examples_give_what_they_show(local):
         for example in doctest.DocTestFinder().find(getattr(lossfleet, name), name, False, names):
             runner.run(example)
     assert runner.tries > 20 and not runner.failures
+
+
+def as_the_manual_writes(name, value):
+    if isinstance(value, property):
+        return name
+    parameters = inspect.signature(value).parameters.values()
+    bare = [each.replace(annotation=each.empty) for each in parameters if each.name != "self"]
+    return name + str(inspect.Signature(bare)).replace("'", '"')
+
+
+def test_the_api_page_has_every_public_signature_and_error():
+    with lossfleet.Fleet(0) as fleet:
+        calls = {"loss": fleet.loss(abs), "layer": fleet.layer(abs), "task": fleet.task(abs)}
+        kinds = {name: type(each) for name, each in {**calls, "handle": fleet.share(1)}.items()}
+    kinds |= {"fleet": lossfleet.Fleet, "pending": lossfleet.Pending}
+    exported = {name: getattr(lossfleet, name) for name in lossfleet.__all__}
+    errors = {name for name in exported if name.endswith("Error")}
+    public = {
+        f"lossfleet.{name}": exported[name] for name in exported.keys() - errors - {"Pending"}
+    }
+    public |= {name: getattr(each, "forward", each) for name, each in calls.items()}
+    for owner, kind in {**kinds, "error": lossfleet.SampleError}.items():
+        for name in set(dir(kind)) - {*dir(torch.nn.Module), *dir(Exception), "error_type"}:
+            if not name.startswith("_"):
+                public[f"{owner}.{name}"] = getattr(kind, name)
+
+    page = (ROOT / "docs/api.md").read_text()
+    blocks = "".join(re.findall(r"^```py\n(.*?)^```", page, re.DOTALL | re.MULTILINE))
+    shown = re.sub(r"\n +", " ", blocks).splitlines()
+    assert sorted(shown) == sorted(as_the_manual_writes(*each) for each in public.items())
+    assert set(re.findall(r"^[^\w`|]*(\w+Error) ", page, re.MULTILINE)) == errors
 
 
 def test_troubleshooting_quotes_messages_that_exist():
