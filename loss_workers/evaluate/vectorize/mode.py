@@ -125,7 +125,7 @@ class GroupMode(TorchFunctionMode):
             return result
         for target in written:
             self._tensors.prepare_write(target, differs)
-        if differs and rule_is_wrong(kind, operands):
+        if differs and rule_is_wrong(kind, operands, args, kwargs):
             return self._apart(func, args, kwargs, written)
         result = self._together(func, args, kwargs, written)
         if kind is Kind.LAYOUT and is_batchedtensor(operands[0]):

@@ -5,7 +5,7 @@ import functools
 from typing import Any
 
 import torch
-from torch._C._functorch import is_batchedtensor
+from torch._C._functorch import get_unwrapped, is_batchedtensor
 
 from .tensors import tensors_in
 
@@ -23,6 +23,8 @@ class Kind(enum.Enum):
     CUSTOM = enum.auto()  # Its backward is the user's code.
     WRONG_RULE = enum.auto()  # vmap's answer differs from the loop's for some arguments.
     NEEDS_DIMENSIONS = enum.auto()  # It differs only for a scalar or an empty tensor.
+    TIES = enum.auto()  # With no `dim`, the rule gives one of several equal elements all gradient.
+    EMBEDDING = enum.auto()  # The rule joins the samples' tables, and counts all their indices.
     REFUSED = enum.auto()
 
 
@@ -39,6 +41,8 @@ _NAMES = {
     Kind.NORM: "batch_norm instance_norm",
     Kind.WRONG_RULE: "index_fill select_scatter native_group_norm linear_cross_entropy",
     Kind.NEEDS_DIMENSIONS: "roll linalg_pinv",
+    Kind.TIES: "max min median nanmedian",
+    Kind.EMBEDDING: "embedding",
     Kind.REFUSED: """numpy __array__ __dlpack__ __reduce_ex__ __deepcopy__ data_ptr storage
         untyped_storage as_strided as_strided_ as_strided_scatter set_ resize_ resize_as_ _base
         _version apply_ map_ backward grad grad_fn register_hook register_post_accumulate_grad_hook
@@ -82,13 +86,20 @@ def written_by(kind: Kind, args: tuple[Any, ...], kwargs: dict[str, Any]) -> lis
     return tensors_in([kwargs.get("out")])
 
 
-def rule_is_wrong(kind: Kind, operands: list[torch.Tensor]) -> bool:
-    """Whether vmap's answer may differ from the loop's."""
+def rule_is_wrong(
+    kind: Kind, operands: list[torch.Tensor], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> bool:
+    """Whether vmap's answer may differ from the loop's. One of the operands is batched."""
     # Autocast would see the operation that the rule turns this one into.
     if kind is Kind.WRONG_RULE or torch._C._is_any_autocast_enabled():
         return True
     if kind is Kind.NEEDS_DIMENSIONS and not min(operands[0].shape, default=0):
         return True
+    if kind is Kind.TIES and len(args) + len(kwargs) == 1:
+        return get_unwrapped(operands[0]).requires_grad
+    if kind is Kind.EMBEDDING:
+        own_table = any(is_batchedtensor(t) and t.is_floating_point() for t in operands)
+        return own_table or any(args[3:4]) or bool(kwargs.get("scale_grad_by_freq"))
     dtypes = {t.dtype for t in operands} - {torch.bool}
     if len(dtypes) < 2 or not any(t.ndim == 0 and is_batchedtensor(t) for t in operands):
         return False

@@ -151,6 +151,10 @@ CASES = [
     lambda x, label: W.clone().index_fill_(-1, label[None], x[0, 0]),
     lambda x, label: F.group_norm(x[None], 1, x[0], x[1]),
     lambda x, label: (x[0, 0].roll(1), x.roll(1), x.select_scatter(x[0] * 2, -1, -1)),
+    lambda x, label: F.embedding(torch.stack([label, label * 0]), x, padding_idx=0),
+    lambda x, label: F.embedding(label.repeat(2), W, scale_grad_by_freq=True),
+    lambda x, label: torch.embedding(W, label.repeat(2), -1, True),
+    lambda x, label: F.embedding(label, W, padding_idx=0),
     lambda x, label: torch.histc(x.detach(), 4),
     lambda x, label: (W @ W, torch.ones(2)),
     lambda x, label: F.batch_norm(x, None, None, training=True),
@@ -161,6 +165,12 @@ CASES = [
 @pytest.mark.parametrize("fn", CASES)
 def test_values_and_gradients_are_the_loops(fn, x, labels):
     assert_matches_loop(fn, x, labels, shared=[W])
+
+
+@pytest.mark.parametrize("reduce", [torch.max, torch.Tensor.min, torch.median, torch.nanmedian])
+def test_equal_elements_share_a_gradient_as_in_the_loop(reduce):
+    x = torch.randint(2, (4, 3, 3)).float().requires_grad_()
+    assert_matches_loop(lambda x: (reduce(x), reduce(x, 0).values, reduce(x.detach())), x)
 
 
 MODULES = {
