@@ -198,10 +198,10 @@ def _like_a_worker(process: Process, threads: int) -> Iterator[None]:
         stack.enter_context(seeding.restored())
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.autocast("cpu", enabled=False))
-        if torch._C._autograd._top_saved_tensors_default_hooks(False):
-            # Such as checkpointing's, which would throw away what fn's own graph saves.
-            hooks = torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda kept: kept)
-            stack.enter_context(hooks)
+        # Such as checkpointing's, which would throw away what fn's own graph saves.
+        while hooks := torch._C._autograd._top_saved_tensors_default_hooks(False):
+            torch._C._autograd._pop_saved_tensors_default_hooks()
+            stack.callback(torch._C._autograd._push_saved_tensors_default_hooks, *hooks)
         if torch.get_default_device().type != "cpu":
             stack.enter_context(torch.device("cpu"))
         if torch.get_num_threads() != threads:

@@ -16,6 +16,7 @@ from programs import compiled, program
 from torch import nn
 from torch._C._functorch import get_unwrapped, is_batchedtensor
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import lossfleet
 
@@ -183,6 +184,14 @@ def test_one_warning_names_the_line_that_keeps_samples_apart(fleet, fn):
     assert_close(results[1:], results[:1] * 3)
     assert len(caught) == 1
     assert f"{__file__}:{fn.__code__.co_firstlineno + 1}:" in str(caught[0].message)
+
+
+@pytest.mark.filterwarnings("error")
+def test_the_trainers_checkpointing_does_not_keep_samples_apart(fleet):
+    x, layer = inputs(8, 3), fleet.layer(torch.sin, vectorize=True)
+    with torch.autograd.graph.save_on_cpu():
+        got = checkpoint(lambda x: layer(x).exp(), x, use_reentrant=False)
+    assert_close(torch.autograd.grad(got.sum(), x)[0], x.sin().exp() * x.cos())
 
 
 def test_later_calls_stop_trying_even_if_the_loss_is_built_anew(local, tmp_path):
