@@ -131,6 +131,7 @@ class Client:
         if request.skipped:
             self._report_skipped(request)
         if request.call.options.vectorize:
+            self.statistics.note_vectorized()
             request.review_groups()
 
     def _start(self, request: Request) -> None:

@@ -64,6 +64,9 @@ class Statistics:
     def note_ready(self, now: float) -> None:
         self.ready, self._before = now, self.stats() | dict.fromkeys(_BY_CALLERS, 0)
 
+    def note_vectorized(self) -> None:
+        self._period.vectorized = True
+
     def note_trainer(self, name: str, began: float, ended: float, waits: bool = False) -> None:
         if ended > self.ready:
             period, since = self._period, max(began, self.ready)

@@ -14,6 +14,7 @@ class Period:
     ended: float = -math.inf
     waiting: float = 0.0
     packing: float = 0.0  # in taking calls apart, and in assembling their results
+    vectorized: bool = False  # whether one of the calls had the option
 
 
 def summarize(period: Period, counts: dict[str, float], workers: int, nodes: int) -> str:
@@ -36,7 +37,9 @@ def summarize(period: Period, counts: dict[str, float], workers: int, nodes: int
         limit, change = "the samples, which run in the trainer", "use workers: lossfleet.Fleet()"
     elif busy > 0.7 * waiting:
         limit = "the workers' computing"
-        change = "add workers or nodes; for a loss of many small torch operations, vectorize=True"
+        change = "add workers or nodes"
+        if not period.vectorized:
+            change += "; for a loss of many small torch operations, vectorize=True"
     elif counts["samples"] < workers * calls:
         limit = "too few samples a call to give each worker one"
         change = "use larger batches, or submit several calls at once"

@@ -58,6 +58,15 @@ def test_each_limit_is_named(waiting, packing, changes, words):
     assert words in summarize(Period(0, 10, waiting, packing), counts, workers=4, nodes=1)
 
 
+def test_vectorize_is_advised_only_to_calls_without_it(inline):
+    counts = {"calls": 10, "samples": 320, "skipped": 0, "compute_seconds": 34}
+    for vectorize in True, False:
+        inline.summary()
+        inline.loss(torch.sum, vectorize=vectorize)(torch.ones(4, 2))
+        period = Period(0, 10, 9, 0, inline._client.statistics._period.vectorized)
+        assert ("vectorize=True" in summarize(period, counts, workers=4, nodes=1)) != vectorize
+
+
 def test_every_skip_is_counted_and_warnings_go_on_at_a_falling_rate(fleet):
     task, before = fleet.task(lambda n: 1 / n, on_error="skip"), fleet.stats()["skipped"]
     warned = []
