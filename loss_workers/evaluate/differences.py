@@ -60,7 +60,11 @@ def _graph(forward: Forward) -> set[Any]:
 
 def _left_on(modules: list[torch.nn.Module]) -> Iterator[tuple[str, Any]]:
     for module in modules:
+        # Pruning's and weight norm's hooks derive `weight` from `weight_orig` or `weight_v`.
+        derived = {name.rpartition("_")[0] for name in module._parameters}
         for name, value in vars(module).items():
+            if name in derived and module._forward_pre_hooks:
+                continue
             value = list(value.values()) if type(value) is dict else value
             for item in value if type(value) in (list, tuple) else [value]:
                 if isinstance(item, torch.Tensor) and item.grad_fn and name != "_buffers":

@@ -154,3 +154,11 @@ def test_a_tensor_that_loses_its_attributes_or_class_warns(inline):
         inline.task(len)([image, image])
     with warns_once("its class Volume"):
         inline.task(len)(torch.ones(2, 3).as_subclass(Volume))
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_pruned_layer_that_the_result_does_not_depend_on_is_silent(fleet):
+    gate = prune.l1_unstructured(torch.nn.Linear(3, 2), "weight", 0.5)
+    x = torch.randn(4, 3, requires_grad=True)
+    ours = fleet.loss(lambda row: row[gate(row).argmax()], reduction="none")(x)
+    assert ours.tolist() == [row[gate(row).argmax()].item() for row in x]
