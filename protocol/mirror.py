@@ -195,6 +195,18 @@ def optional_module(name: str) -> types.ModuleType:
         return absent
 
 
+def optional_name(module: str, name: str) -> Any:
+    """The same for a function or a class."""
+
+    def find() -> Any:
+        return functools.reduce(getattr, name.split("."), importlib.import_module(module))
+
+    try:
+        return find()
+    except ImportError:
+        return lambda *arguments, **keywords: find()(*arguments, **keywords)
+
+
 def is_python_object(value: Any) -> bool:
     """Whether all its state is in attributes, so that it can be emptied and filled again."""
     kind: Any = type(value)

@@ -97,7 +97,8 @@ class Loop:
             tensor.data.copy_(value)
         with seeding.restored():
             capture = Capture(self._store)
-            return Batch(self._batch, self._options.batch_dims, capture), capture, draw_seed()
+            batch = Batch(self._batch, self._options.batch_dims, capture, self._options.numpy)
+            return batch, capture, draw_seed()
 
     def run(self, backwards: bool = False, moves: Moves = (), afresh: bool = True) -> Outputs:
         """The outputs are in sample order, whatever the order of running."""

@@ -78,7 +78,8 @@ def take_apart(
     if type(fn) is functools.partial and not fn.args and vjp is None:
         # As keywords they follow `numpy=True`, and a new value does not reload the code.
         shared, fn = fn.keywords | keywords, fn.func
-    capture, originals = Capture(store, plain=isinstance(fn, str)), list[Any]()
+    frozen = options.source != AUTOGRAD and torch.is_grad_enabled()
+    capture, originals = Capture(store, plain=isinstance(fn, str), frozen=frozen), list[Any]()
     if store.initializer:
         capture.leaf(store.initializer)
     call = Call(options, (fn, vjp), arguments, shared, capture, originals)
@@ -120,7 +121,7 @@ class Call:
             name: self._as_part(capture.tree(value, f"keyword {name!r}"))
             for name, value in keywords.items()
         }
-        batch = Batch(arguments, options.batch_dims, capture)
+        batch = Batch(arguments, options.batch_dims, capture, options.numpy)
         self.program, self.doubts = capture.program(), batch.doubts()
         self.handles = [part for handle in capture.handles.values() for part in handle.parts]
         self.count, self.shape, self.named_tuples = batch.count, batch.shape, capture.named_tuples

@@ -49,6 +49,8 @@ def refusal(what: str, error: Exception, culprit: Any = None) -> Exception:
         return ValueError(f"{what} cannot be sent: {error}.")
     # A handle cannot carry a gradient.
     advice = "" if isinstance(error, NotDense) else _ADVICE
+    if isinstance(culprit, torch._C.ScriptModule):
+        culprit = torch.jit._recursive.wrap_cpp_module(culprit)
     if isinstance(culprit, torch.nn.Module) and any(p.requires_grad for p in culprit.parameters()):
         advice = _TRAINABLE_ADVICE
     return TypeError(f"{what} cannot be sent to the workers: {str(error).rstrip('.')}.{advice}")
@@ -57,11 +59,14 @@ def refusal(what: str, error: Exception, culprit: Any = None) -> Exception:
 class Capture:
     """`plain` prefers what a node can read without unpickling.
 
-    With `files`, the workers map an array's read-only file for themselves.
+    With `files`, the workers map an array's read-only file for themselves. With `frozen`, the call
+    would refuse a shared tensor that requires grad.
     """
 
-    def __init__(self, store: Store, plain: bool = False, files: bool = False) -> None:
-        self.store, self._plain, self._files = store, plain, files
+    def __init__(
+        self, store: Store, plain: bool = False, files: bool = False, frozen: bool = False
+    ) -> None:
+        self.store, self._plain, self._files, self._frozen = store, plain, files, frozen
         self.tensors: dict[str, Any] = {}
         self.handles: dict[int, Handle] = {}
         self.modules: list[torch.nn.Module] = []
@@ -171,6 +176,10 @@ class Capture:
             self.modules.append(value)
         elif isinstance(value, GENERATORS) and not self._pickler.guessing:
             self.generator = type(value).__name__, "fn or a keyword"
+        elif self._pickler.guessing and requires_grad(value) and id(value) not in self._leaves:  # noqa: SIM102
+            # As an input, the last step's `loss` would chain every step's graph to the one before.
+            if self._frozen or not value.is_leaf:
+                raise Unfit("it requires grad, and only `eval` may read it")
         self._seen.add(id(value))
         if reduced := reduce_lifted(value, self.leaf):
             self._pickled.add(id(value))
@@ -215,17 +224,20 @@ def reduce_lifted(value: Any, leaf: Callable[[Any], Tree]) -> Any:
         return pickle.loads, (pickle.dumps(value.cpu()),)
     if hasattr(type(value), "__getattr__") and not hasattr(type(value), "__setstate__"):
         # Loading would ask a wrapper for that method while it has nothing to pass the question to.
-        reduced = reduce_plainly(value)
-        if reduced and type(reduced[2]) is dict:
+        reduced = reduce_object(value)
+        if is_plain(value, reduced) and type(reduced[2]) is dict:
             return *reduced[:3], None, None, mirror.fill_fields
     return None
 
 
-def reduce_plainly(value: Any) -> Any:
-    """Its reduce tuple, if that only makes an empty Python object and gives it a state."""
-    kind = type(value)
-    if not mirror.is_python_object(value) or kind in copyreg.dispatch_table:
+def reduce_object(value: Any) -> Any:
+    """What pickle would make of a Python object; None for anything else."""
+    if not mirror.is_python_object(value) or type(value) in CodePickler.dispatch_table:
         return None
-    reduced = value.__reduce_ex__(5)
-    is_empty = reduced[:2] == (copyreg.__newobj__, (kind,))  # type: ignore[attr-defined]
-    return reduced if is_empty and len(reduced) > 2 and not any(reduced[3:]) else None
+    return value.__reduce_ex__(5)
+
+
+def is_plain(value: Any, reduced: Any) -> bool:
+    """Whether the reduce tuple only makes an empty object and gives it a state."""
+    empty = copyreg.__newobj__, (type(value),)  # type: ignore[attr-defined]
+    return bool(reduced) and reduced[:2] == empty and len(reduced) > 2 and not any(reduced[3:])

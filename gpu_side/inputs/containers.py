@@ -15,14 +15,15 @@ from ...protocol import trees
 _BY_POSITION = ("iloc", "num_graphs", "to_tensordict")
 
 
-def fields_of(value: Any, dimensions: int) -> tuple[Mapping[Any, Any], Any] | None:
+def fields_of(value: Any, dimensions: int, numpy: bool) -> tuple[Mapping[Any, Any], Any] | None:
     """A mapping's or a dataclass's fields, and what makes a sample from a dict of them, or None."""
     tensordict: Any = sys.modules.get("tensordict")
     if tensordict and isinstance(value, tensordict.TensorDictBase):
         is_object = tensordict.utils.is_non_tensor
         fields = {key: each.tolist() if is_object(each) else each for key, each in value.items()}
         rest = list(value.batch_size[dimensions:])
-        return fields, functools.partial(tensordict.TensorDict, batch_size=rest)
+        # A TensorDict would turn arrays back into tensors.
+        return fields, None if numpy else functools.partial(tensordict.TensorDict, batch_size=rest)
     if isinstance(value, Mapping):
         return value, type(value) if _rebuilds(value) else None
     # A tensorclass keeps its fields elsewhere, and is a collection of its samples.

@@ -13,7 +13,7 @@ import torch
 from ...protocol import mirror, trees
 from ...protocol.trees import OBJECT, Tree
 from ...protocol.work import LENT
-from .capture import Capture, reduce_lifted, reduce_plainly, refusal, refuse_wrapper
+from .capture import Capture, is_plain, reduce_lifted, reduce_object, refusal, refuse_wrapper
 from .handles import Handle
 from .native import is_native
 from .paths import path_to
@@ -51,7 +51,7 @@ class Item:
         self._leaves: dict[int, Tree] = {}
         self._objects: list[Any] = []
         self._names: list[str] = []
-        self._instances: dict[int, Any] = {}
+        self._instances: dict[int, Any] = {}  # by id: each object, and how it was reduced
         self._memo: dict[int, tuple[int, Any]] = {}  # the program's, by id
         self._last: Any = None
 
@@ -125,11 +125,16 @@ class Item:
             return mirror.lifted, (self._capture.leaf(value),)
         if isinstance(value, GENERATORS):
             self._capture.generator = type(value).__name__, f"sample {self._index}"
-        reduced = reduce_lifted(value, self._leaf)
-        if mirror.is_python_object(value):
-            self._instances[id(value)] = value
-            if id(value) in self._memo and (reduced := reduced or reduce_plainly(value)):
-                return mirror.lifted, ([LENT, self._memo[id(value)][0]],), *reduced[2:]
+        if not mirror.is_python_object(value):
+            return reduce_lifted(value, self._leaf)
+        # `__getstate__` may make a new function each time, which a finished program cannot take.
+        known = self._instances.get(id(value))
+        _, lifted, reduced = known or (value, reduce_lifted(value, self._leaf), None)
+        reduced = lifted or reduced or reduce_object(value)
+        has_iterators = type(reduced) is tuple and any(reduced[3:5])
+        self._instances[id(value)] = value, lifted, None if has_iterators else reduced
+        if id(value) in self._memo and (lifted or is_plain(value, reduced)):
+            return mirror.lifted, ([LENT, self._memo[id(value)][0]],), *reduced[2:]
         return reduced
 
     def _pickle(self, value: Any) -> bytes:

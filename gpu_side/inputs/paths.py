@@ -56,7 +56,9 @@ def _parts(value: Any) -> Iterable[tuple[str, Any]]:
         return [(f"[{at}]", item) for at, item in enumerate(itertools.islice(value, _MOST_OBJECTS))]
     fields = dict(vars(value)) if type(value).__dictoffset__ else {}
     if isinstance(value, torch.nn.Module):
-        fields = value._modules | value._parameters | value._buffers | fields
+        # A scripted module's tables are not dicts.
+        tables = value._modules, value._parameters, value._buffers
+        fields = {name: item for table in tables for name, item in table.items()} | fields
     # Slots, and what a method, a partial or a function holds.
     for cls in type(value).__mro__:
         for name, member in vars(cls).items():

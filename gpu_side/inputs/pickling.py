@@ -99,8 +99,10 @@ class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         kind, self.last = type(value), value
         if kind is types.FunctionType:
-            if value.__module__ == mirror.__name__ or not travels_by_value(value):
+            if value.__module__ == mirror.__name__:
                 return NotImplemented
+            if not travels_by_value(value):
+                return self._by_name(value)
             if value.__code__ is _DISPATCHER_CODE:
                 return mirror.dispatcher, (dict(value.registry),)
             return self._function(value)
@@ -177,6 +179,11 @@ class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
         state = attributes, home, values, absent
         return mirror.function, arguments, state, None, None, mirror.fill_function
 
+    def _by_name(self, value: Any) -> Any:
+        if not self.guessing or value.__module__.partition(".")[0] in sys.stdlib_module_names:
+            return NotImplemented
+        return mirror.optional_name, (value.__module__, value.__qualname__)
+
     def _search(self, values: list[Any]) -> None:
         """Code that picks attributes by name may want any that its modules have."""
         for module in values:
@@ -222,6 +229,8 @@ class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
             reduced = _dynamic_class_reduce(cls)
         else:
             reduced = super().reducer_override(cls)
+        if reduced is NotImplemented and cls.__flags__ & _HEAP_TYPE:
+            return self._by_name(cls)
         if reduced is NotImplemented or len(reduced) < 6:
             return reduced
         self.classes.append(cls)
@@ -300,7 +309,7 @@ class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
                 try:
                     self.dump(Later(mirror.set_globals, module, {name: value}))
                 except Exception as error:
-                    if callable(value) and name in self._names:
+                    if callable(value) and name in self._names and not self.guessing:
                         raise
                     self._omitted.add((module.__name__, name))
                     raise _Omit from error

@@ -34,14 +34,16 @@ _COLLATED = (
 class Batch:
     """The positional arguments: tensors and arrays as `rows`, and lists as each sample's items."""
 
-    def __init__(self, arguments: Sequence[Any], dimensions: int, capture: Capture) -> None:
+    def __init__(
+        self, arguments: Sequence[Any], dimensions: int, capture: Capture, numpy: bool
+    ) -> None:
         if not arguments:
             raise TypeError(f"a call needs at least one positional argument. {_RULE}")
         self.rows: dict[str, Any] = {}
         self.singles: list[dict[str, Any]] = []
         self.items: list[list[Any]] = []  # for each sample: its trees, and its pickled objects
         self.shape: tuple[int, ...] = ()
-        self._dimensions, self._capture = dimensions, capture
+        self._dimensions, self._capture, self._numpy = dimensions, capture, numpy
         self._lists: list[tuple[str, Sequence[Any]]] = []
         self._first = ""
         # Fields that default_collate may have made, each with the samples that it would then have.
@@ -97,7 +99,8 @@ class Batch:
             if may_be_collated and (length := containers.collated_length(value)):
                 self._collated[name] = length
             return self._split_list(value, name)
-        if not fields and not (structure := containers.fields_of(value, self._dimensions)):
+        structure = None if fields else containers.fields_of(value, self._dimensions, self._numpy)
+        if not fields and not structure:
             return self._split_list(_samples_of(value, name), name)
         if depth > trees.MAX_DEPTH:
             raise refusal(name.partition("[")[0], trees.TooDeep())

@@ -139,6 +139,15 @@ def test_tensordict_gives_tensordicts(fleet):
     assert_same(fleet.loss(fn, reduction="none")(batch), loop(fn, batch), [x])
 
 
+def test_tensordict_gives_dicts_of_arrays_with_numpy(fleet):
+    tensordict = pytest.importorskip("tensordict")
+    x = leaf(2, 3)
+    batch = tensordict.TensorDict({"next": {"x": x}}, [2])
+    # A tensor's `std` divides by n - 1.
+    found = fleet.task(lambda sample: float(sample["next"]["x"].std()), numpy=True)(batch)
+    assert found == pytest.approx(x.detach().numpy().std(axis=1))
+
+
 def collated(count):
     return data.default_collate([{"size": (n, 10 + n), "x": 1.0} for n in range(count)])
 

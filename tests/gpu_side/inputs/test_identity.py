@@ -4,6 +4,7 @@ import ctypes
 import dataclasses
 import importlib
 import math
+import sys
 import threading
 import types
 
@@ -79,6 +80,17 @@ def test_a_submodule_that_is_also_a_sample_gets_its_whole_gradient(fleet):
     assert_same(ours, sum(map(fn, x, heads)), [x, *heads.parameters()])
 
 
+class Scaler:
+    def __getstate__(self):
+        return {"scale": lambda x: 2 * x}
+
+
+def test_an_object_that_fn_also_holds_may_make_its_state_anew_each_time(fleet):
+    scaler = Scaler()
+    found = fleet.map(lambda own: (own is scaler, own.scale(3)), [scaler, Scaler()])
+    assert found == [(True, 6), (False, 6)]
+
+
 def test_a_fortran_ordered_array_arrives_so(fleet):
     def raw(own, shared):
         return [list((ctypes.c_double * 6).from_address(a.ctypes.data)) for a in (own, shared)]
@@ -103,6 +115,67 @@ def test_eval_is_not_stopped_by_globals_that_it_does_not_use(remote, tmp_path, m
     assert task(["LIMIT"]) == [3]
     with pytest.raises(SampleError, match="No module named 'only_in_the_trainer'"):
         task(["plots.show()"])
+
+
+def test_eval_is_not_stopped_by_names_from_a_package_that_the_node_lacks(
+    remote, tmp_path, monkeypatch
+):
+    (folder := tmp_path / "site-packages").mkdir()
+    (folder / "trainers_plots.py").write_text("def show(): pass\nclass Figure: pass")
+    monkeypatch.syspath_prepend(folder)
+    for name in ("show", "Figure"):
+        monkeypatch.setitem(
+            globals(), name, getattr(importlib.import_module("trainers_plots"), name)
+        )
+    task = remote.task(lambda formula: eval(formula))
+    assert task(["LIMIT"]) == [3]
+    with pytest.raises(SampleError, match="No module named 'trainers_plots'"):
+        task(["show()"])
+
+
+SCRIPT = """
+import threading
+import torch
+
+model, lock = torch.nn.Linear(3, 3), threading.Lock()
+
+def evaluate():
+    model.train()
+
+def train():
+    with lock:
+        return model
+
+def value(x, formula):
+    return eval(formula)
+
+def with_gradient(x, formula):
+    return eval(formula), 2 * x
+"""
+
+
+@pytest.fixture
+def script(monkeypatch):
+    module = types.ModuleType("a_script")
+    monkeypatch.setitem(sys.modules, "a_script", module)
+    exec(SCRIPT, vars(module))
+    return module
+
+
+def test_eval_is_not_stopped_by_a_scripts_model_when_the_gradient_is_returned(fleet, script):
+    x = leaf(2, 3)
+    ours = fleet.loss(script.with_gradient, grad="returned")(x, formula="(x * x).sum()")
+    assert_same(ours, (x * x).sum() / 2, [x])
+
+
+def test_eval_trains_a_global_model_but_leaves_the_last_steps_graph_alone(fleet, script):
+    x, visits = torch.ones(2, 3), []
+    script.last_loss = leaf(3).sum()
+    script.last_loss.grad_fn.register_prehook(visits.append)
+    ours = fleet.loss(script.value)(x, formula="model(x).sum()")
+    ours.backward()
+    assert script.model.bias.grad.tolist() == [1, 1, 1]
+    assert not visits
 
 
 def test_eval_with_a_namespace_of_its_own_sends_no_globals(remote, monkeypatch):
@@ -145,6 +218,13 @@ def test_what_cannot_travel_is_named_by_its_path(inline):
         inline.map(len, [[], [trainer]])
     with pytest.raises(TypeError, match=rf"through `trainer{path}`"):
         inline.map(lambda _: trainer, [0])
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_scripted_module_is_named_by_its_path(inline):
+    scripted = torch.jit.script(torch.nn.Linear(3, 1))
+    with pytest.raises(TypeError, match=r"through `scripted.*Send a module that pickles"):
+        inline.loss(lambda x: scripted(x).sum())(torch.ones(2, 3))
 
 
 def test_a_long_chain_is_named_by_its_start(inline):
