@@ -219,7 +219,7 @@ class Fleet:
         return self.task(fn).imap(*iterables, **shared)
 
     def share(self, obj: Any) -> Handle:
-        """A handle to a constant that is sent once to each worker. ``fn`` must not change it.
+        """A handle to a constant that is sent once to each node. ``fn`` must not change it.
 
         Example::
 
