@@ -1,6 +1,7 @@
 """Seeds every global generator for one sample. torch must be loaded."""
 
 import contextlib
+import os
 import random
 import struct
 import sys
@@ -26,6 +27,11 @@ def seed(call_seed: int, index: int, order: int) -> None:
     if numba := sys.modules.get(_NUMBA):
         numba.rnd_seed(numba.rnd_get_np_state_ptr(), for_numba)
         numba.rnd_seed(numba.rnd_get_py_state_ptr(), for_numba ^ for_python)
+
+
+def seed_from_system() -> None:
+    """For what runs outside any sample."""
+    seed(int.from_bytes(os.urandom(8)), 0, 0)
 
 
 @contextlib.contextmanager

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from ...protocol import mirror, trees, work
+from ...protocol import mirror, seeding, trees, work
 from ...protocol.memory import Machine
 from ...protocol.trees import Tree
 from ...protocol.work import Constant, Places
@@ -190,7 +190,9 @@ class Handle:
         self.constants: list[Bundle] = [bundle for each in inner for bundle in each.constants]
         if constant.factory:
             self._process.activate([self.program])
-            with self._process.settings.keeping():
+            with self._process.settings.keeping(), seeding.restored():
+                # The last sample's seed may be another worker's too, or another run's.
+                seeding.seed_from_system()
                 factory = self._values.function(constant.tree)
                 made = None if isinstance(factory, ModuleType) else factory()
             self._built = {False: made, True: made}

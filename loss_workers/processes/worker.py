@@ -31,7 +31,7 @@ def work(setup: Setup, fork: Fork) -> None:
         # The trainer learns the signal, but only the worker can show the line.
         faulthandler.enable(all_threads=False)
     torch.set_num_threads(setup.threads)
-    seeding.seed(int.from_bytes(os.urandom(8)), 0, 0)
+    seeding.seed_from_system()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(line_buffering=True)
     trainer = None if setup.trainer_memory is None else SharedFile(setup.trainer_memory, TRAINER)

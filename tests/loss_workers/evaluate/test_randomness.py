@@ -55,6 +55,15 @@ def test_a_call_draws_one_seed_and_leaves_the_other_generators_alone(fleet):
     assert states == (random.getstate(), np.random.get_state()[1].tolist())
 
 
+def test_a_factory_does_not_draw_from_the_last_samples_seed(fleet):
+    def built():
+        fleet.map(draws, range(8))
+        return set(fleet.map(lambda _, own: own, range(8), own=fleet.per_worker(lambda: draws(0))))
+
+    runs = [seeded(built) for _ in range(8)]
+    assert len(set().union(*runs)) == sum(map(len, runs))
+
+
 @pytest.mark.parametrize("make", [np.random.default_rng, random.Random, torch.Generator])
 def test_a_captured_generator_warns(local, make):
     generator = make()
