@@ -25,7 +25,7 @@ from ..inputs.staging import Delivery
 class _Block(NamedTuple):
     start: int
     stop: int
-    marks: bytes
+    marks: bytes  # none once pieces have been joined
     rows: dict[str, Array]
 
 
@@ -108,7 +108,12 @@ class Results:
             self._total = total
 
     def join_pieces(self, failed: Sequence[int]) -> None:
-        """Turns units into samples, whose gradients are the sums of their pieces'."""
+        """Turns units into samples, whose gradients are the sums of their pieces'.
+
+        It takes effect whole and once: `result()` may be called again after an error or Ctrl-C.
+        """
+        if not self._blocks[0].marks:
+            return
         pieces, count = self.spec.pieces, self._blocks[-1].stop // self.spec.pieces
         marks = np.frombuffer(self._marks, np.uint8).reshape(count, pieces, -1)
         marks = np.bitwise_or.reduce(marks, 1)
@@ -118,13 +123,14 @@ class Results:
             each = np.empty((count, pieces, *shape), dtype)
             self._fill_rows(key, None, each.reshape(count * pieces, *shape))
             rows[key] = each.sum(1)
-        arrays, self.arrays = self.arrays, {}
-        for unit in sorted(arrays):
+        arrays: dict[int, dict[str, Array]] = {}
+        for unit in sorted(self.arrays):
             if unit // pieces not in failed:
-                joined = self.arrays.setdefault(unit // pieces, {})
-                for key, array in arrays[unit].items():
+                joined = arrays.setdefault(unit // pieces, {})
+                for key, array in self.arrays[unit].items():
                     joined[key] = np.asarray(joined.get(key, 0) + array)
-        self._blocks, self._marks = [_Block(0, count, b"", rows)], marks.tobytes()
+        blocks = [_Block(0, count, b"", rows)]
+        self._blocks, self._marks, self.arrays = blocks, marks.tobytes(), arrays
 
     def marks(self, key: str) -> bytes:
         """That row's mark for each unit; none if the key has no row."""

@@ -2,6 +2,7 @@
 
 import math
 import os
+import warnings
 
 import numpy as np
 import pytest
@@ -234,3 +235,18 @@ def test_absurd_request_is_refused_with_its_count(local, kind):
 def test_wrong_settings_are_refused(inline, build, error):
     with pytest.raises(error, match=r"eps|draws|instance"):
         build(inline)
+
+
+@pytest.mark.parametrize("grad", ESTIMATORS)
+def test_a_result_that_raised_can_be_asked_for_again(fleet, grad):
+    x = torch.tensor([[1.0] * 4, [-1.0] * 4], dtype=torch.float64, requires_grad=True)
+    criterion = fleet.loss(lambda row: math.log(row.sum()), grad=grad, on_error="skip")
+    torch.manual_seed(1)
+    pending = criterion.submit(x)
+    with warnings.catch_warnings(action="error"), pytest.raises(UserWarning, match="skipped 1"):
+        pending.result()
+    with warnings.catch_warnings(action="ignore"):
+        (found,) = torch.autograd.grad(pending.result(), x)
+        torch.manual_seed(1)
+        assert_close(found, gradient(criterion, x))
+    assert found[0].any()
