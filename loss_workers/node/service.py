@@ -195,6 +195,10 @@ class Service:
                     self._workers[holder].drops.append((trainer, part))
                 if not part.holders:
                     trainer.released.append(number)
+                # Its call has ended, but the cancellation is still on another connection.
+                for chunk in trainer.chunks.values():
+                    if part in chunk.parts:
+                        self.dealer.cancel(chunk)
 
     def _let_go(self, worker: int, drops: list[tuple[Trainer, Part]]) -> None:
         for trainer, part in drops:

@@ -13,6 +13,8 @@ from mishaps import running, until
 from nodes import serving
 
 import lossfleet
+from lossfleet.gpu_side.client.link import Link
+from lossfleet.protocol.messages import Cancel
 
 pytestmark = pytest.mark.slow
 
@@ -145,3 +147,21 @@ def test_a_slow_node_gets_less_work(start, node, key_file):
         places = fleet.map(sample, range(120))
     # By workers alone, it would get 40.
     assert 0 < places.count("slow") < 20
+
+
+def test_a_node_outlives_a_drop_that_overtakes_a_cancellation(
+    start, key_file, tmp_path, monkeypatch
+):
+    node, late, send = start("a"), [], Link.send
+    monkeypatch.setattr(
+        Link, "send", lambda *both: late.append(both) if type(both[1]) is Cancel else send(*both)
+    )
+    x = torch.ones(1, 3, requires_grad=True)
+    with lossfleet.connect(node.address, key_file=key_file) as fleet:
+        pending = fleet.layer(held_loss).submit(x, folder=tmp_path)
+        until((tmp_path / "a").exists)
+        pending.cancel()
+        del pending
+        until(lambda: not report(node.address, key_file)["busy"], seconds=20)
+        assert late
+        assert fleet.map(where, [0]) == ["a"]
