@@ -204,7 +204,8 @@ def optional_name(module: str, name: str) -> Any:
     try:
         return find()
     except ImportError:
-        return lambda *arguments, **keywords: find()(*arguments, **keywords)
+        # A class, so that own classes may derive from it and an instance names what is missing.
+        return type(name, (), {"__new__": lambda _, *values, **named: find()(*values, **named)})
 
 
 def is_python_object(value: Any) -> bool:

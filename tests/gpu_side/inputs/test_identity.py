@@ -131,6 +131,11 @@ def test_eval_is_not_stopped_by_names_from_a_package_that_the_node_lacks(
     assert task(["LIMIT"]) == [3]
     with pytest.raises(SampleError, match="No module named 'trainers_plots'"):
         task(["show()"])
+    monkeypatch.setitem(globals(), "Chart", type("Chart", (globals()["Figure"],), {}))
+    assert task(["LIMIT"]) == [3]
+    monkeypatch.setitem(globals(), "figure", globals()["Figure"]())
+    with pytest.raises(SampleError, match="No module named 'trainers_plots'"):
+        task(["LIMIT"])
 
 
 SCRIPT = """
