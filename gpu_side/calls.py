@@ -132,12 +132,8 @@ def _call(
 ) -> Any:
     """The result if `wait`, and otherwise a `Pending`. `place` is a stream's seed and offset."""
     refuse_tracing()
-    client, began, options, request = (
-        target.fleet._running(),
-        time.perf_counter(),
-        target.options,
-        None,
-    )
+    client, options = target.fleet._running(), target.options
+    began, request = time.perf_counter(), None
     if (history := target.history) is None:
         history = target.history = client.history_for((options.kind, code_of(target.fn)))
     try:

@@ -175,10 +175,6 @@ def _read(frames: Sequence[Any], memory: Memory | None, data: bytes) -> Array:
     return array if array.flags.behaved else array.copy()
 
 
-def size_of(frames: Sequence[Frame]) -> int:
-    return sum(map(len, frames))
-
-
 @functools.lru_cache(256)
 def _name(dtype: np.dtype[Any]) -> bytes:
     if not _PLAIN_NAME.fullmatch(name := dtype.str.encode()):

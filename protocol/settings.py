@@ -14,18 +14,13 @@ from typing import Any, NamedTuple, TypeAlias
 
 import msgpack
 
+from .environment import NODES_OWN
 from .tensors import dtype_name, dtype_named
 
 # Positions in a call's settings: torch's modes, then the packed values of the table.
 GRAD, DETERMINISTIC, PACKED = 0, 2, 6
 
 Values: TypeAlias = dict[str, dict[str, Any]]  # by row, then by key; a missing key reads as None
-
-# A node gives its workers these for reasons of its own.
-_NODES_VARIABLES = re.compile(
-    r"(OMP|MKL|OPENBLAS|BLIS|NUMBA|NUMEXPR|RAYON)_NUM_THREADS|VECLIB_MAXIMUM_THREADS"
-    r"|CUDA_VISIBLE_DEVICES|MALLOC_(MMAP|TRIM)_THRESHOLD_|PYTHONHASHSEED|LOSSFLEET_WORKER_PID"
-)
 
 
 class Setting(NamedTuple):
@@ -173,7 +168,7 @@ TABLE = {
         "os",
         lambda os: getattr(os.environ, "_data", os.environ),
         _write_variable,
-        lambda _: {k: v for k, v in os.environ.items() if not _NODES_VARIABLES.fullmatch(k)},
+        lambda _: {k: v for k, v in os.environ.items() if k not in NODES_OWN},
         local=True,
     ),
 }

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from .codec import Array
@@ -41,6 +42,21 @@ def _carrier(dtype: torch.dtype) -> torch.dtype:
     if dtype_name(dtype).startswith(_FOREIGN):
         return dtype_named(f"int{8 * dtype.itemsize}")
     return dtype
+
+
+def is_inexact(tensor: torch.Tensor) -> bool:
+    """Whether its dtype can have a gradient."""
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
+def nodes_behind(values: Iterable[Any]) -> Iterator[Any]:
+    """Each node of the autograd graph that leads to those values, once."""
+    ahead, seen = [getattr(value, "grad_fn", None) for value in values], {None}
+    while ahead:
+        if (node := ahead.pop()) not in seen:
+            seen.add(node)
+            ahead += [following for following, _ in node.next_functions]  # type: ignore[union-attr]
+            yield node
 
 
 def to_array(tensor: torch.Tensor) -> Array:

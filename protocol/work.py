@@ -136,12 +136,8 @@ class Item(NamedTuple):
 # A unit has one mark for itself, then one for each row. All start at 0, and a row without its mark
 # reads as zero.
 DONE, OMITTED = 1, 2
-WRITTEN, ATTACHED, SINGLE, DOUBLE = (
-    1,
-    2,
-    4,
-    8,
-)  # the last two: a loss was a tensor of that precision
+WRITTEN, ATTACHED = 1, 2
+SINGLE, DOUBLE = 4, 8  # a loss was a tensor of that precision
 
 # Any other result is a record, [unit, {field: value}], with these fields.
 OUTPUT = "output"  # [tree, arrays by key, the keys that depend on a trainable input]

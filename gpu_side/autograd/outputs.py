@@ -12,7 +12,7 @@ import torch
 from ...protocol import trees
 from ...protocol.codec import Array
 from ...protocol.errors import ProtocolError, SampleError
-from ...protocol.tensors import dtype_named, to_tensor
+from ...protocol.tensors import dtype_named, is_inexact, to_tensor
 from ...protocol.trees import TENSOR, Tree
 from ...protocol.work import ATTACHED, AUTOGRAD, DOUBLE, LAYER, LOSS, SINGLE, TASK, VALUE
 from ..client.request import Request
@@ -72,13 +72,12 @@ def _empty(call: Call, values: list[Any]) -> Any:
 def _loss(request: Request, pool: BufferPool) -> Outputs:
     call, results = request.call, request.results
     reduction, marks = call.options.reduction, _any_of(results.marks(VALUE))
-    is_double = marks & DOUBLE or (not marks & SINGLE and call.number_dtype is torch.float64)
     values = [value for rows in results.rows(VALUE) for value in rows.tolist()]
     for index in request.skipped:
         values[index] = math.nan if reduction == "none" else 0.0
     divisor = call.count - len(request.skipped) if reduction == "mean" else 1
     numbers = np.array(values if reduction == "none" else sum(values) / divisor)
-    dtype = np.dtype(np.float64 if is_double else np.float32)
+    dtype = loss_dtype(call, results)
 
     def fill(into: Array) -> None:
         with np.errstate(over="ignore"):
@@ -88,6 +87,13 @@ def _loss(request: Request, pool: BufferPool) -> Outputs:
     spec = TensorSpec(VALUE, ROWS if numbers.ndim else SHARED, numbers.shape, call.device, None)
     attached = call.options.source != AUTOGRAD or bool(marks & ATTACHED)
     return Outputs([spec], tensors, [attached], operator.itemgetter(0), divisor)
+
+
+def loss_dtype(call: Call, results: Results) -> np.dtype[Any]:
+    """That of the widest tensor that fn returned; for plain numbers, the call's own."""
+    marks = _any_of(results.marks(VALUE))
+    is_double = marks & DOUBLE or (not marks & SINGLE and call.number_dtype is torch.float64)
+    return np.dtype(np.float64 if is_double else np.float32)
 
 
 def _any_of(marks: bytes) -> int:
@@ -160,7 +166,7 @@ def _layer(request: Request) -> Outputs:
         ]
     tensors: list[Any] = results.tensors(specs)
     if call.options.source != AUTOGRAD:
-        flags = [tensor.is_floating_point() or tensor.is_complex() for tensor in tensors]
+        flags = list(map(is_inexact, tensors))
 
     def build(tensors: Sequence[torch.Tensor]) -> Any:
         remaining = iter(tensors)

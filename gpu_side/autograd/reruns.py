@@ -8,18 +8,15 @@ from typing import Any
 import numpy as np
 
 from ...protocol.errors import SampleError
-from ...protocol.work import DOUBLE, LOSS, SINGLE, VALUE
+from ...protocol.work import LOSS
 from ..client.request import Request
 from ..client.results import Results
+from .outputs import loss_dtype
 
 
 def compare_reruns(first: Request, later: Results) -> None:
     results, call = first.results, first.call
-    precision = None
-    if call.options.kind == LOSS:
-        marks = np.bitwise_or.reduce(np.frombuffer(results.marks(VALUE), np.uint8))
-        is_double = marks & DOUBLE or (not marks & SINGLE and call.number_dtype.itemsize == 8)
-        precision = np.float64 if is_double else np.float32
+    precision = loss_dtype(call, results) if call.options.kind == LOSS else None
     for index, arrays in sorted(later.redone.items()):
         if not all(
             _agree(results.array(key, index), now, precision) for key, now in arrays.items()
@@ -35,6 +32,6 @@ def compare_reruns(first: Request, later: Results) -> None:
 def _agree(then: Any, now: Any, precision: Any) -> bool:
     if then is None or then.shape != now.shape:
         return False
-    tolerance = np.finfo(precision or then.dtype).eps ** 0.5
+    tolerance = np.finfo(then.dtype if precision is None else precision).eps ** 0.5
     scale = np.abs(then[np.isfinite(then)]).max(initial=0)
     return bool(np.allclose(now, then, tolerance, tolerance * scale, equal_nan=True))

@@ -8,6 +8,7 @@ import torch
 from torch._C import _functorch
 from torch._functorch import pyfunctorch
 
+from ...protocol.tensors import is_inexact
 from ...protocol.work import LOSS, TASK
 from ..client.client import Client
 from ..client.history import History
@@ -82,7 +83,7 @@ def _used(request: Request, outputs: Outputs) -> list[TensorSpec | None]:
     else:
         unreached = set(call.spec.computed) - results.reached
         used = [None if spec.key in unreached else spec for spec in specs]
-    if specs and not any(used) and any(map(_is_floating, outputs.tensors)):
+    if specs and not any(used) and any(map(is_inexact, outputs.tensors)):
         remedy = 'grad="returned"' if call.options.kind == LOSS else "a vjp as grad"
         user_warnings.warn(
             f"no result of {call.name} depends on an input that requires grad, so nothing will "
@@ -90,10 +91,6 @@ def _used(request: Request, outputs: Outputs) -> list[TensorSpec | None]:
             f"inside it. If it cannot use autograd, pass {remedy} or FiniteDifferences()."
         )
     return used
-
-
-def _is_floating(tensor: torch.Tensor) -> bool:
-    return tensor.is_floating_point() or tensor.is_complex()
 
 
 def _seeds(seed: int) -> torch.Tensor:

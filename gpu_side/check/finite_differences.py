@@ -4,6 +4,7 @@ import torch
 from torch.autograd.function import BackwardCFunction
 
 from ...protocol.errors import SampleError
+from ...protocol.tensors import nodes_behind
 from ..inputs.specs import requires_grad
 from .loop import Loop, Moves, Outputs
 from .tolerances import eps_of, random_like, weighed
@@ -14,14 +15,8 @@ _STEP_FACTORS = (1, 0.1, 0.01, 10)
 
 def has_own_backward(outputs: Outputs) -> bool:
     """Whether a custom `autograd.Function` lies behind them."""
-    layer = {tensor.grad_fn for output in outputs for tensor in output}
-    seen = layer.copy()
-    while layer:
-        if any(isinstance(node, BackwardCFunction) for node in layer):
-            return True
-        layer = {below for node in layer if node for below, _ in node.next_functions} - seen
-        seen |= layer
-    return False
+    nodes = nodes_behind(tensor for output in outputs for tensor in output)
+    return any(isinstance(node, BackwardCFunction) for node in nodes)
 
 
 def slope_error(

@@ -5,13 +5,14 @@ from typing import Any
 
 import torch
 
+from ...protocol.tensors import is_inexact
 from ..inputs.specs import HALVES
 from .loop import Outputs
 
 
 def eps_of(tensors: Iterable[torch.Tensor]) -> float:
     """The precision of the coarsest among them."""
-    floating = (each for each in tensors if each.is_floating_point() or each.is_complex())
+    floating = filter(is_inexact, tensors)
     return max((torch.finfo(each.dtype).eps for each in floating), default=2.0**-52)
 
 
@@ -39,7 +40,7 @@ def _kinds(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def random_like(tensor: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
-    if not (tensor.is_floating_point() or tensor.is_complex()):
+    if not is_inexact(tensor):
         return torch.zeros_like(tensor)
     drawn = torch.randn(tensor.shape, generator=generator, dtype=tensor.dtype, device="cpu")
     # A weight near zero would hide its sample.

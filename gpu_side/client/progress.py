@@ -43,11 +43,7 @@ def wait(request: Request, timeout: float | None) -> bool:
     deadline = math.inf if timeout is None else now + timeout
     if request.wait(min(deadline, request.began + QUIET_SECONDS) - now):
         return True
-    wanted = os.environ.get("LOSSFLEET_PROGRESS", "").strip().lower() not in (
-        "0",
-        "false",
-        "off",
-    )
+    wanted = os.environ.get("LOSSFLEET_PROGRESS", "").strip().lower() not in ("0", "false", "off")
     if time.monotonic() >= deadline or not (wanted and sys.stderr and sys.stderr.isatty()):
         return request.wait(deadline - time.monotonic())
 

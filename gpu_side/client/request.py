@@ -18,6 +18,7 @@ from ...protocol import messages, work
 from ...protocol.codec import Array
 from ...protocol.errors import ProtocolError, SampleError
 from ...protocol.messages import NOWHERE, OUTSIDE_SAMPLES, Reply
+from ...protocol.settings import DETERMINISTIC
 from ...protocol.sums import Sum, SumTree, block_size
 from ...protocol.work import AUTOGRAD, FINITE, LAYER, LOSS, SPSA, VALUE, VJP, Form
 from ..inputs.buffer_pool import BufferPool
@@ -85,7 +86,7 @@ class Request(scheduler.Request):
                 self._group = known.size
         self._compared = {bool(wanted)} if self._vectorize == work.COMPARE else set()
         self._loss = ""  # what last took a worker down
-        self._in_order = (shares or self._vectorize) and call.spec.settings[2]
+        self._in_order = (shares or self._vectorize) and call.spec.settings[DETERMINISTIC]
         kind = self.order, bool(wanted), bool(self._vectorize)
         self.precedent = history.precedents.setdefault(kind, Precedent())
         self.homes: list[Home] = []  # of its own chunks

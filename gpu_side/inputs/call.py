@@ -10,7 +10,7 @@ import torch
 from torch.autograd import forward_ad
 
 from ...protocol import settings, trees
-from ...protocol.tensors import dtype_name
+from ...protocol.tensors import dtype_name, is_inexact
 from ...protocol.trees import Tree
 from ...protocol.work import AUTOGRAD, FINITE, HANDLE, PART, TASK, CallSpec
 from . import differences
@@ -231,7 +231,7 @@ class Call:
 
 def _floating(value: Any) -> torch.dtype | None:
     if isinstance(value, torch.Tensor):
-        return value.dtype.to_real() if value.is_floating_point() or value.is_complex() else None
+        return value.dtype.to_real() if is_inexact(value) else None
     if value.dtype.kind == "f":
         return torch.float64 if value.dtype.itemsize >= 8 else torch.float32
     return None

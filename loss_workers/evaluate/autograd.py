@@ -12,6 +12,7 @@ import torch
 
 from ...protocol import seeding
 from ...protocol.codec import Array
+from ...protocol.tensors import nodes_behind
 from ...protocol.work import VALUE, cotangent_key
 from .chunk import Chunk
 from .outputs import Output
@@ -35,11 +36,8 @@ class Forward:
 def by_autograd(
     chunk: Chunk, sample: Sample, forward: Forward, cotangents: Cotangents
 ) -> Gradients:
-    outputs, inputs, retain = (
-        forward.output.values,
-        forward.leaves,
-        chunk.values.loaded.shares_graphs,
-    )
+    outputs, inputs = forward.output.values, forward.leaves
+    retain = chunk.values.loaded.shares_graphs
     if not cotangents:
         value = outputs.get(VALUE)
         if value is None or not value.requires_grad:
@@ -88,13 +86,9 @@ def reached(forward: Forward, keys: list[str]) -> list[str]:
     sought = {id(forward.leaves[key]): key for key in keys}
     values = forward.output.values.values()
     found = [sought.pop(id(value)) for value in values if id(value) in sought]
-    nodes = [value.grad_fn for value in values]
-    seen = {None}
-    while nodes and sought:
-        node = nodes.pop()
-        if node not in seen:
-            seen.add(node)
-            nodes += [following for following, _ in node.next_functions]
-            if key := sought.pop(id(getattr(node, "variable", None)), None):
-                found.append(key)
+    for node in nodes_behind(values):
+        if not sought:
+            break
+        if key := sought.pop(id(getattr(node, "variable", None)), None):
+            found.append(key)
     return found

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ...protocol.tensors import to_array
+from ...protocol.tensors import nodes_behind, to_array
 from ...protocol.work import AUTOGRAD, TASK
 from .autograd import Forward
 from .chunk import Chunk, Loaded
@@ -27,7 +27,7 @@ def find(chunk: Chunk, loaded: Loaded, sample: Sample, forward: Forward, since: 
                 "the loss through fleet.loss, and call backward() on its result."
             )
     if chunk.call.kind != TASK and chunk.call.source == AUTOGRAD and torch.is_grad_enabled():
-        graph = _graph(forward)
+        graph = set(nodes_behind(forward.output.values.values()))
         # What the result depends on has done its work: a cache, or a weight that a hook computed.
         if left := {
             name
@@ -46,16 +46,6 @@ def find(chunk: Chunk, loaded: Loaded, sample: Sample, forward: Forward, since: 
             )
     written = [key for key, value in sample.made.items() if _differs(value, sample.arrays[key])]
     return [texts, written] if texts or written else []
-
-
-def _graph(forward: Forward) -> set[Any]:
-    nodes = [getattr(value, "grad_fn", None) for value in forward.output.values.values()]
-    seen = {None}
-    while nodes:
-        if (node := nodes.pop()) not in seen:
-            seen.add(node)
-            nodes += [following for following, _ in node.next_functions]  # type: ignore[union-attr]
-    return seen
 
 
 def _left_on(modules: list[torch.nn.Module]) -> Iterator[tuple[str, Any]]:

@@ -21,7 +21,6 @@ from .tickets import (
     PART_BITS,
     RETURNED,
     Board,
-    Dismissed,
     Manifest,
     Report,
     Ticket,
@@ -130,8 +129,7 @@ class Evaluator:
         return self._groups
 
     def _fail(self, unit: int, error: BaseException, is_fatal: bool, how: str = RAISED) -> None:
-        # Whatever else fn raises is its failure, such as SystemExit or a Rust solver's panic.
-        if isinstance(error, KeyboardInterrupt if self._process.inline else Dismissed):
+        if isinstance(error, self._process.ending):
             raise error
         self.errors.append(error)
         mismatch = (ImportError, AttributeError) if how == UNLOADABLE else ImportError

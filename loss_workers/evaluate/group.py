@@ -1,5 +1,6 @@
 """The one loop over samples, for every kind of call and every order of derivative."""
 
+import operator
 import os
 from collections.abc import Callable
 from time import perf_counter
@@ -9,6 +10,7 @@ import numpy as np
 import torch
 
 from ...protocol import seeding, work
+from ...protocol.tensors import is_inexact
 from ...protocol.work import AUTOGRAD, LOSS, RETURNED, VALUE, VJP
 from . import autograd, differences, estimators, finite, user_gradients
 from .autograd import Cotangents, Forward, Gradients
@@ -27,6 +29,7 @@ _EXACT = {
 }
 # The first sample of this many of a program's descriptions is searched for differences.
 _SEARCHED_DESCRIPTIONS = 8
+_requires_grad = operator.attrgetter("requires_grad")
 
 
 class Groups:
@@ -178,11 +181,7 @@ class Groups:
         if self._call.kind == LOSS:
             return {VALUE: np.array(output.tree)}
 
-        def is_weighed(value: torch.Tensor) -> bool:
-            if self._call.source == AUTOGRAD:
-                return value.requires_grad
-            return value.is_floating_point() or value.is_complex()
-
+        is_weighed = _requires_grad if self._call.source == AUTOGRAD else is_inexact
         values = output.values.items()
         return {key: as_array(value).copy() for key, value in values if is_weighed(value)}
 

@@ -21,6 +21,7 @@ from .follower import Follower
 from .parts import Parts
 from .program import Loans, Program, unpickle
 from .slots import Bundle, Slot
+from .tickets import Dismissed
 from .tracebacks import Misuse, explain
 
 
@@ -29,6 +30,8 @@ class Process:
 
     def __init__(self, only: list[str] | None, inline: bool) -> None:
         self.only, self.inline = only, inline
+        # Whatever else fn raises is its failure, such as SystemExit or a Rust solver's panic.
+        self.ending = KeyboardInterrupt if inline else Dismissed
         self._active: list[Program] | None = None
         self._installed = mirror.Installed()
         self.settings = Follower(restricted=only is not None)

@@ -11,13 +11,13 @@ from collections.abc import Collection
 
 import psutil
 
-_MARK = "LOSSFLEET_WORKER_PID"
+from ...protocol.environment import WORKER_PID
 
 
 def begin_family() -> None:
     """Call it in a new worker."""
     os.setpgid(0, 0)
-    os.environ[_MARK] = str(os.getpid())
+    os.environ[WORKER_PID] = str(os.getpid())
 
 
 def end_families(workers: Collection[int], others: Collection[int]) -> None:
@@ -42,7 +42,7 @@ def _descends(process: psutil.Process, workers: Collection[int]) -> bool:
     ancestor: psutil.Process | None = process
     with contextlib.suppress(psutil.Error):
         while ancestor and ancestor.pid != os.getpid():
-            if ancestor.pid in workers or ancestor.environ().get(_MARK) in marks:
+            if ancestor.pid in workers or ancestor.environ().get(WORKER_PID) in marks:
                 return True
             ancestor = ancestor.parent()
     return False

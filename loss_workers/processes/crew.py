@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 
 import zmq
 
-from ...protocol import system
+from ...protocol import environment, system
 from ...protocol.errors import FleetError, describe_exit
 from ...protocol.memory import Arena
 from ...protocol.messages import CRASH, GONE, TIMEOUT
@@ -40,23 +40,6 @@ _FAILED_STARTS = 5
 # So that neither the orders nor their reports can fill a buffer.
 _STARTING_AT_ONCE = 32
 
-_THREAD_VARIABLES = (
-    "OMP_NUM_THREADS",
-    "MKL_NUM_THREADS",
-    "OPENBLAS_NUM_THREADS",
-    "BLIS_NUM_THREADS",
-    "VECLIB_MAXIMUM_THREADS",
-    "NUMBA_NUM_THREADS",
-    "NUMEXPR_NUM_THREADS",
-    "RAYON_NUM_THREADS",
-)
-_DEFAULTS = {
-    # glibc otherwise returns each large tensor to the kernel, and each sample pays for fresh pages.
-    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
-    "MALLOC_TRIM_THRESHOLD_": str(64 << 20),
-    # So a set of strings has one order on every node.
-    "PYTHONHASHSEED": "0",
-}
 # The user's own folders come first on their path, so nothing is imported before it is in place.
 _BOOT = (
     "import json, sys; sys.path[:], setup = json.loads(sys.argv[1]); "
@@ -182,14 +165,13 @@ class Crew:
         self._channel, theirs = socket.socketpair()
         setup = self._setup._replace(orders=theirs.fileno())
         inherited = setup.orders, setup.reports, setup.memory, setup.trainer_memory
-        threads = dict.fromkeys(_THREAD_VARIABLES, str(setup.threads))
         path = [os.fspath(entry) for entry in sys.path]
         try:
             with theirs:
                 self._template = subprocess.Popen(
                     [sys.executable, "-P", "-c", _BOOT, json.dumps([path, setup])],
                     stdin=subprocess.DEVNULL,
-                    env={**_DEFAULTS, **os.environ, **threads, "CUDA_VISIBLE_DEVICES": ""},
+                    env=environment.for_workers(setup.threads),
                     pass_fds=[each for each in inherited if each is not None],
                     # Ctrl-C is not for it. A session would also be a scheduling group of its own.
                     process_group=0,

@@ -103,7 +103,7 @@ def test_conjugate_and_negated_views_send_their_values():
 
 def test_a_view_sends_its_own_elements_not_its_storage():
     view = torch.zeros(1000, 1000)[:, 3]
-    assert codec.size_of(codec.encode(to_array(view))) < 4100
+    assert sum(map(len, codec.encode(to_array(view)))) < 4100
 
 
 @pytest.mark.parametrize("size", [codec.INLINE_BYTES // 8 + 1, codec.FRAME_BYTES // 8 * 2 + 5])
@@ -205,7 +205,7 @@ def test_arrays_in_shared_memory_travel_as_offsets():
     array = arena.allocate(1 << 20)[0][4096:].view(np.float32)
     array[:] = np.arange(len(array))
     frames = codec.encode(array, arena)
-    assert codec.size_of(frames) < 100
+    assert sum(map(len, frames)) < 100
     assert np.array_equal(codec.decode(frames, SharedFile(arena.descriptor, TRAINER)), array)
     with pytest.raises(ProtocolError, match="cannot read"):
         codec.decode(frames)

@@ -19,7 +19,7 @@ arrays = st.builds(
 def laid_out(*values, packer=None):
     """The block, and where each record starts."""
     packed = list(map((packer or records.Packer()).pack, values))
-    starts = np.cumsum([0, *map(codec.size_of, packed)]).tolist()
+    starts = np.cumsum([0, *(sum(map(len, pieces)) for pieces in packed)]).tolist()
     block = np.full(starts[-1], 0xFF, np.uint8)
     records.lay_out([piece for pieces in packed for piece in pieces], block)
     return block, starts

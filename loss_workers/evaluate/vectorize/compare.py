@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from ....protocol.tensors import is_inexact
 from ..autograd import Forward, Gradients, differentiate
 
 
@@ -53,7 +54,7 @@ def _close(got: list[Tensor], expected: list[Tensor], group: Forward) -> bool:
     ]:
         return False
     tensors = *expected, *group.leaves.values()
-    types = {each.dtype for each in tensors if each.is_floating_point() or each.is_complex()}
+    types = {each.dtype for each in tensors if is_inexact(each)}
     precision = max((torch.finfo(dtype).eps for dtype in types), default=0.0)
     sizes = [each.detach()[each.isfinite()] for each in expected if each.dtype in types]
     scale = max((float(each.abs().max()) for each in sizes if len(each)), default=0.0)

@@ -17,7 +17,7 @@ from ..autograd import Forward, Gradients
 from ..chunk import Chunk, Loaded
 from ..outputs import Output, take_apart
 from ..sample import Sample
-from ..tickets import SEVERAL, Board, Dismissed
+from ..tickets import SEVERAL, Board
 from ..writer import Writer, as_array
 from .compare import agrees
 from .group import run_together
@@ -99,8 +99,7 @@ class Vectorizer:
             self._loop.leave_if_forked(error)
             self._writer.erase(units[0])
             loaded.watch.restore()
-            ends = KeyboardInterrupt if self._chunk.session.process.inline else Dismissed
-            if isinstance(error, (Signal, ends)):
+            if isinstance(error, (Signal, self._chunk.session.process.ending)):
                 raise
             raise CannotVectorize(f"a group of them raises {error!r}") from None
         finish()
