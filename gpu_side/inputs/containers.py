@@ -7,6 +7,7 @@ import sys
 from collections.abc import Iterable, Mapping, Sequence, Set, Sized
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils.data import IterableDataset
 
@@ -53,8 +54,30 @@ def in_order(value: Any) -> Iterable[Any]:
     """By position. A data set may never raise IndexError, and a graph batch iterates its fields."""
     is_indexed = isinstance(value, Sized) and hasattr(value, "__getitem__")
     if not is_indexed or isinstance(value, (Sequence, IterableDataset)) or hasattr(value, "iloc"):
-        return value  # type: ignore[no-any-return]
-    return map(value.__getitem__, range(len(value)))
+        return map(_as_it_is_now, value)
+    return map(_as_it_is_now, map(value.__getitem__, range(len(value))))
+
+
+def _as_it_is_now(item: Any) -> Any:
+    """A reader may give the same buffer or dict again, filled with the next sample."""
+    copies: dict[int, Any] = {}
+
+    def leaf(value: Any) -> trees.Tree:
+        if id(value) not in copies:
+            copies[id(value)] = _copy_of_data(value)
+        return [trees.OBJECT, id(value)]
+
+    try:
+        return trees.fill(trees.lift(item, leaf, leaf), lambda each: copies[each[1]])
+    except trees.TooDeep:
+        return item  # The call refuses it, and names the sample.
+
+
+def _copy_of_data(value: Any) -> Any:
+    """What requires grad or has attributes is no mere buffer, and keeps its identity."""
+    if type(value) is torch.Tensor and not (value.requires_grad or vars(value)):
+        return value.clone()
+    return value.copy("K") if type(value) is np.ndarray else value
 
 
 def collated_length(items: Iterable[Any], depth: int = 3) -> int | None:

@@ -82,7 +82,7 @@ class Evaluator:
     def _must_close(self, drops: dict[int, list[int]]) -> bool:
         for trainer, parts in drops.items():
             handles = session.handles if (session := self._sessions.get(trainer)) else {}
-            if any(part in handles and handles[part].closer for part in parts):
+            if any(part in handles and handles[part].has_object for part in parts):
                 return True
         return False
 

@@ -204,10 +204,9 @@ class Handle:
             self.constants += {slot.bundle for slot in self._values.slots.values() if slot.bundle}
 
     @property
-    def closer(self) -> Callable[[], object] | None:
-        has_value = self._constant.factory and not self._constant.initializer
-        close = getattr(self._built[False], "close", None) if has_value else None
-        return close if callable(close) else None
+    def has_object(self) -> bool:
+        """Whether a factory made its value, whose end may then take any time."""
+        return self._constant.factory and not self._constant.initializer
 
     def value(self, numpy: bool) -> Any:
         if numpy not in self._built:
@@ -215,12 +214,15 @@ class Handle:
         return self._built[numpy]
 
     def close(self) -> None:
-        if close := self.closer:
+        if self.has_object:
             self._process.activate([self.program])
             try:
-                close()
+                if callable(getattr(self._built[False], "close", None)):
+                    self._built[False].close()
             except Exception:
                 traceback.print_exc()
+            # Its `__del__` may read the globals that are about to go.
+            self._built.clear()
         self.program.scope.withdraw()
 
 

@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import warnings
 
+import numpy as np
 import pytest
 import torch
 from plain import assert_same, leaf, loop
@@ -69,6 +70,30 @@ class Scene:
 )
 def test_ordered_collection_is_split_by_position(fleet, batch):
     assert fleet.map(int, batch) == [0, 1, 4]
+
+
+class Refilled(Squares):
+    """It reads every sample into the same dict, tensor and array."""
+
+    def __init__(self):
+        self.sample = {"image": torch.zeros(2), "label": np.zeros((2, 2), order="F")}
+
+    def __getitem__(self, index):
+        self.sample["image"].fill_(index)
+        self.sample["label"].fill(-index)
+        self.sample["index"] = index
+        return self.sample
+
+
+def test_reader_that_fills_one_buffer_gives_each_sample_its_own_values(fleet):
+    def fn(sample):
+        image, label, index = sample.values()
+        return image.tolist(), label.tolist(), label.flags.f_contiguous, index
+
+    reader = Refilled()
+    expected = [fn(reader[index]) for index in range(3)]
+    assert fleet.map(fn, reader) == expected
+    assert list(fleet.imap(fn, (reader[index] for index in range(3)))) == expected
 
 
 def test_series_is_split_by_position_and_a_frame_is_refused(inline):

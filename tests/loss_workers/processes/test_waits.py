@@ -162,16 +162,20 @@ def test_loading_that_hangs_ends_at_its_own_limit(key_file, tmp_path):
         assert fleet.map(abs, [-1]) == [1]
 
 
-@pytest.mark.parametrize("kind", ["local", "remote"])
-def test_a_slow_close_holds_up_no_call_and_still_runs_to_its_end(request, kind, tmp_path):
+@pytest.mark.parametrize(
+    ("kind", "method"), [("local", "close"), ("remote", "close"), ("local", "__del__")]
+)
+def test_a_slow_close_holds_up_no_call_and_still_runs_to_its_end(request, kind, method, tmp_path):
     class Solver:
         def __init__(self):
             (tmp_path / f"{os.getpid()}.built").touch()
 
-        def close(self):
-            (tmp_path / f"{os.getpid()}.closing").touch()
-            until((tmp_path / "go").exists)
-            (tmp_path / f"{os.getpid()}.closed").touch()
+    def end(self):
+        (tmp_path / f"{os.getpid()}.closing").touch()
+        until((tmp_path / "go").exists)
+        (tmp_path / f"{os.getpid()}.closed").touch()
+
+    setattr(Solver, method, end)
 
     def workers(state):
         return {int(file.stem) for file in tmp_path.glob(f"*.{state}")}
