@@ -17,8 +17,8 @@ from ..protocol.work import LAYER, LOSS, TASK, VJP
 from .calls import Layer, Loss, Task, code_of
 from .client.client import Client, Driver
 from .client.local import LocalTransport
-from .client.statistics import Slice, write_trace
 from .client.thread import Thread
+from .client.timeline import Slice, write_trace
 from .compiler import opaque
 from .inputs.constants import make_handle
 from .inputs.handles import Handle

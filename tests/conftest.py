@@ -1,6 +1,8 @@
 """Fleets that the whole run shares, since each costs an import of torch."""
 
+import compileall
 import signal
+from pathlib import Path
 
 import pytest
 import torch
@@ -21,6 +23,9 @@ settings.load_profile("seeded")
 torch.set_num_threads(1)
 # A shell starts background jobs with it ignored, and their children would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+# Under PYTHONDONTWRITEBYTECODE, each of the run's many processes would compile the source again.
+for side in ("gpu_side", "loss_workers", "protocol"):
+    compileall.compile_dir(Path(__file__).parents[1] / side, quiet=2)
 
 
 @pytest.fixture(scope="session", autouse=True)

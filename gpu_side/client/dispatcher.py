@@ -18,7 +18,8 @@ from .progress import Stalls
 from .request import Lease, Request
 from .sample_errors import error_for, no_room
 from .scheduler import Abort, Chunk, Finish, Scheduler, Send
-from .statistics import LOCAL, Slice, Statistics
+from .statistics import LOCAL, Statistics
+from .timeline import Slice
 from .transport import Event, Heard, Left, Transport
 
 log = logging.getLogger("lossfleet")

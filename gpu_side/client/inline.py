@@ -13,7 +13,8 @@ import torch
 
 from ...loss_workers.evaluate import tickets
 from ...loss_workers.evaluate.evaluator import Evaluator
-from ...loss_workers.evaluate.session import Process, Session
+from ...loss_workers.evaluate.process import Process
+from ...loss_workers.evaluate.session import Session
 from ...loss_workers.evaluate.tickets import Board, Report, Ticket
 from ...loss_workers.node.chunks import Memory
 from ...loss_workers.node.service import Service

@@ -1,13 +1,11 @@
-"""What a fleet counts, and the timeline that it can record."""
+"""What a fleet counts."""
 
-import json
 import math
-import os
 import threading
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from .summary import Period, summarize
+from .timeline import TRAINER, Slice
 
 _BY_NODE = (
     "chunks",
@@ -21,18 +19,6 @@ _BY_NODE = (
 )
 _BY_CALLERS = ("calls", "samples", "skipped", "wait_seconds")
 LOCAL = "local"
-_TRAINER = "trainer"
-
-
-class Slice(NamedTuple):
-    """Something that took time. The times are the trainer's `time.perf_counter`."""
-
-    process: str
-    thread: str
-    name: str
-    began: float
-    ended: float
-    details: dict[str, Any]
 
 
 class Statistics:
@@ -76,7 +62,7 @@ class Statistics:
             else:
                 period.packing += ended - since
         if self.timelines:
-            self.note(Slice(_TRAINER, threading.current_thread().name, name, began, ended, {}))
+            self.note(Slice(TRAINER, threading.current_thread().name, name, began, ended, {}))
 
     def stats(self) -> dict[str, Any]:
         nodes = {name: dict(counts) for name, counts in self._nodes.copy().items()}
@@ -89,48 +75,3 @@ class Statistics:
         gained = {name: now[name] - before[name] for name in (*_BY_NODE, *_BY_CALLERS)}
         sizes = [counts["workers"] for counts in now["nodes"].values() if counts["workers"]]
         return summarize(period, gained, sum(sizes), len(sizes))
-
-
-def _apart(timeline: list[Slice]) -> list[Slice]:
-    """A worker's chunk is timed by its reply, and replies that arrive together seem to overlap.
-
-    Perfetto drops such slices, so the earlier one moves back.
-    """
-    moved, next_began = [], dict[tuple[str, str], float]()
-    for entry in sorted(timeline, key=lambda entry: entry.ended, reverse=True):
-        track = entry.process, entry.thread
-        if entry.process != _TRAINER and entry.ended > next_began.get(track, math.inf):
-            ended = next_began[track]
-            entry = entry._replace(began=ended - (entry.ended - entry.began), ended=ended)
-        next_began[track] = entry.began
-        moved.append(entry)
-    return moved
-
-
-def write_trace(path: str | os.PathLike[str], timeline: list[Slice]) -> None:
-    """In Chrome's trace format, which Perfetto reads."""
-    events: list[dict[str, Any]] = []
-    numbers: dict[tuple[str, ...], int] = {}
-    timeline = _apart(timeline)
-    zero = min((entry.began for entry in timeline), default=0.0)
-    for entry in sorted(timeline, key=lambda entry: entry.began):
-        process, thread = (entry.process,), (entry.process, entry.thread)
-        for kind, track in (("process_name", process), ("thread_name", thread)):
-            if track not in numbers:
-                numbers[track] = len(numbers) + 1
-                where = {"pid": numbers[process], "tid": numbers[track]}
-                events.append({"ph": "M", "name": kind, "args": {"name": track[-1]}, **where})
-        # Whole microseconds, or rounding would bring an overlap back.
-        began, ended = (round(1e6 * (time - zero)) for time in (entry.began, entry.ended))
-        events.append(
-            {
-                "ph": "X",
-                "name": entry.name,
-                "pid": numbers[process],
-                "tid": numbers[thread],
-                "ts": began,
-                "dur": ended - began,
-                "args": entry.details,
-            }
-        )
-    Path(path).expanduser().write_text(json.dumps({"traceEvents": events}))

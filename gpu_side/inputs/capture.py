@@ -15,10 +15,11 @@ from torch.nn.parallel import DistributedDataParallel
 from ...protocol import mirror, system, trees
 from ...protocol.trees import OBJECT, Tree
 from ...protocol.work import FILE, HANDLE
+from .generators import GENERATORS
 from .handles import Handle
 from .parts import Part, Store
 from .paths import path_to
-from .pickling import GENERATORS, CodePickler
+from .pickling import CodePickler
 from .specs import NotDense, is_dense, leaf_of, requires_grad
 
 _ADVICE = (

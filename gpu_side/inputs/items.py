@@ -14,10 +14,11 @@ from ...protocol import mirror, trees
 from ...protocol.trees import OBJECT, Tree
 from ...protocol.work import LENT
 from .capture import Capture, is_plain, reduce_lifted, reduce_object, refusal, refuse_wrapper
+from .generators import GENERATORS, is_global_generator
 from .handles import Handle
 from .native import is_native
+from .ownership import travels_by_value
 from .paths import path_to
-from .pickling import GENERATORS, is_global_generator, travels_by_value
 from .specs import is_dense, leaf_of
 
 UNSIZED = trees.SCALARS - {str, bytes}

@@ -17,7 +17,8 @@ import torch
 from torch._library.custom_ops import OPDEFS, CustomOpDef
 
 from ...protocol import mirror
-from .ownership import is_own, is_own_place, reads
+from .names import reads
+from .ownership import is_own, is_own_place
 
 _OPERATORS = (torch._ops.OpOverload, torch._ops.OpOverloadPacket, CustomOpDef)
 _OF_LIBRARIES = (ctypes.CDLL, ctypes._CFuncPtr, torch.library.Library)  # type: ignore[attr-defined]
@@ -139,12 +140,13 @@ def _home(value: Any) -> tuple[str, tuple[str, ...]]:
 
     if id(value) not in _HOMES or not is_at(*_HOMES[id(value)]):
         places = (
-            (name, path)
+            (name, (key,) if inner is None else (key, inner))
             for name, module in _own_modules()
             for key, item in _fields(module).items()
-            for path in [(key,), *((key, inner) for inner in _fields(item))]
+            for inner, found in [(None, item), *_fields(item).items()]
+            if found is value
         )
-        if not (home := next((place for place in places if is_at(*place)), None)):
+        if not (home := next(places, None)):
             raise TypeError(
                 "it belongs to a native library that no importable module of yours sets up. Load "
                 'the library at the top of a module, or give fn as "package.module:name"'

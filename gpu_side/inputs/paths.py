@@ -10,8 +10,9 @@ from typing import Any
 import torch
 
 from ...protocol import trees
-from .ownership import reads
-from .pickling import cell_contents, travels_by_value
+from .names import reads
+from .ownership import travels_by_value
+from .pickling import cell_contents
 
 _MOST_OBJECTS, _MOST_STEPS = 200_000, 12
 

@@ -11,7 +11,6 @@ import importlib
 import importlib.util
 import io
 import pkgutil
-import random
 import sys
 import types
 import weakref
@@ -20,25 +19,18 @@ from collections.abc import Callable
 from typing import Any
 
 import cloudpickle
-import numpy as np
 import torch
 from cloudpickle.cloudpickle import _dynamic_class_reduce
 
 from ...protocol import mirror
 from . import native
-from .ownership import Reads, is_own, is_own_place, reads
+from .generators import GLOBAL_GENERATORS, is_global_generator
+from .names import Reads, reads
+from .ownership import CACHED_FUNCTION, HEAP_TYPE, is_own, travels_by_value, would_be_own
 
-_CACHED_FUNCTION = type(functools.cache(len))
 _DISPATCHER_CODE = functools.singledispatch(len).__code__  # type: ignore[attr-defined]
 _SCRIPTS: weakref.WeakKeyDictionary[Any, bytes] = weakref.WeakKeyDictionary()
-_HEAP_TYPE = 1 << 9
 _EMPTY = object()
-# The generators that a worker seeds for each sample must be its own, not copies of these.
-_GLOBAL_GENERATORS = {
-    id(pkgutil.resolve_name(name)): name
-    for name in ("random:_inst", "numpy.random.mtrand:_rand", "torch:default_generator")
-}
-GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
 
 
 class Later:
@@ -49,27 +41,6 @@ class Later:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return self.reduced
-
-
-def is_global_generator(value: Any) -> bool:
-    return id(value) in _GLOBAL_GENERATORS
-
-
-def travels_by_value(value: Any) -> bool:
-    """Whether it is a function, class or module that no worker could import."""
-    if isinstance(value, types.ModuleType):
-        return sys.modules.get(value.__name__) is not value or is_own(value.__name__)
-    if isinstance(value, type):
-        if not value.__flags__ & _HEAP_TYPE:
-            return False
-    elif not isinstance(value, (types.FunctionType, _CACHED_FUNCTION)):
-        return False
-    if is_own(value.__module__):
-        return True
-    found: Any = sys.modules[value.__module__]
-    for name in value.__qualname__.split("."):
-        found = getattr(found, name, None)
-    return found is not value
 
 
 class _Omit(Exception):
@@ -124,10 +95,10 @@ class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
             # Such as `SomeFunction.apply`, whose plain function has no name to be found by.
             if getattr(value.__self__, value.__name__, None) == value:
                 return getattr, (value.__self__, value.__name__)
-        elif kind is _CACHED_FUNCTION and travels_by_value(value):
+        elif kind is CACHED_FUNCTION and travels_by_value(value):
             return mirror.cached_function, (value.__wrapped__, *value.cache_parameters().values())
         elif is_global_generator(value):
-            return pkgutil.resolve_name, (_GLOBAL_GENERATORS[id(value)],)
+            return pkgutil.resolve_name, (GLOBAL_GENERATORS[id(value)],)
         return _reduce_wrapper(value) or self._special(value) or NotImplemented
 
     def dump_with_modules(self, value: Any) -> bool:
@@ -225,11 +196,11 @@ class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
         if type(cls).__name__ == "JitClassType":
             fields = list(vars(cls)["class_type"].struct.items())
             return sys.modules["numba.experimental"].jitclass, (cls.__bases__[0], fields)
-        if cls.__flags__ & _HEAP_TYPE and is_own(cls.__module__):
+        if cls.__flags__ & HEAP_TYPE and is_own(cls.__module__):
             reduced = _dynamic_class_reduce(cls)
         else:
             reduced = super().reducer_override(cls)
-        if reduced is NotImplemented and cls.__flags__ & _HEAP_TYPE:
+        if reduced is NotImplemented and cls.__flags__ & HEAP_TYPE:
             return self._by_name(cls)
         if reduced is NotImplemented or len(reduced) < 6:
             return reduced
@@ -279,7 +250,7 @@ class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
                     "." * level + relative, namespace.get("__package__")
                 )
                 steps = name.split(".")
-                if not _would_be_own(steps[0]):
+                if not would_be_own(steps[0]):
                     continue
                 module = importlib.__import__(name, fromlist=taken or ("__name__",))
                 names = [".".join(steps[: end + 1]) for end in range(len(steps))]
@@ -351,14 +322,3 @@ def cell_contents(cell: types.CellType) -> Any:
 
 def _is_module(namespace: dict[str, Any]) -> bool:
     return getattr(sys.modules.get(namespace.get("__name__", "")), "__dict__", None) is namespace
-
-
-def _would_be_own(top: str) -> bool:
-    """Looks without importing: an installed package may be meant for the workers alone."""
-    if top in sys.modules:
-        return is_own(top)
-    spec = importlib.util.find_spec(top)
-    places = (
-        [spec.origin] if spec and spec.has_location else spec and spec.submodule_search_locations
-    )
-    return any(map(is_own_place, places or ()))

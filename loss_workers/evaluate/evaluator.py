@@ -13,7 +13,8 @@ from ...protocol.settings import class_name
 from .chunk import Chunk
 from .group import Groups
 from .logs import Logs
-from .session import Process, Session
+from .process import Process
+from .session import Session
 from .tickets import (
     CLOSING,
     EXHAUSTED,

@@ -14,7 +14,7 @@ import torch
 from ...protocol import seeding, system
 from ...protocol.memory import NODE, TRAINER, Machine, SharedFile
 from ..evaluate.evaluator import Evaluator
-from ..evaluate.session import Process
+from ..evaluate.process import Process
 from ..evaluate.tickets import READY, REPORT, Board, Dismissed, Report, Ticket
 from .orders import Fork, Setup
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from mishaps import assert_same_training, cost_of, in_a_loop, signal_of, train
 
 from lossfleet import FleetError
-from lossfleet.loss_workers.node.dealer import group_size
+from lossfleet.loss_workers.node.group_size import group_size
 from lossfleet.protocol import codec, messages, records, sockets, work
 from lossfleet.protocol.cost import Cost
 from lossfleet.protocol.errors import ProtocolError, VersionError
