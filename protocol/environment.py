@@ -16,6 +16,8 @@ _DEFAULTS = {
     # glibc otherwise returns each large tensor to the kernel, and each sample pays for fresh pages.
     "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
     "MALLOC_TRIM_THRESHOLD_": str(64 << 20),
+    # Tiny cached blocks between large tensors keep the holes of freed ones from being used again.
+    "GLIBC_TUNABLES": "glibc.malloc.tcache_count=1",
     # So a set of strings has one order on every node.
     "PYTHONHASHSEED": "0",
 }
