@@ -3,6 +3,8 @@
 import time
 from collections.abc import Iterator
 
+import psutil
+
 import lossfleet
 
 from . import workloads
@@ -21,16 +23,34 @@ class Crowd(Lossfleet):
         workers = self.seat.workers
         workload = workloads.waiting(4 * workers, 0.05)
         reading = measure(self.fleet, workload, options.size(15, 1))
+        node_us, workers_us = self._cpu_a_sample(workload, options.size(15, 1))
         private = max(worker.memory_full_info().uss for worker in self.workers) / 1e6
         time.sleep(0 if options.quick else 0.5)
         idle = idle_percent(own_processes(), options.size(5000, 100) / 1000)
         figures = [
             share_of_ideal(reading, workload, workers, 90),
+            Figure("the node's CPU time a sample", node_us, "us"),
+            Figure("the workers' CPU time a sample", workers_us, "us"),
             Figure("private memory of the largest worker afterwards", private, "MB", at_most=30),
             Figure("share of a core when idle, trainer included", idle, "%", at_most=1),
         ]
         description = "112 workers, 448 samples that wait 50 ms, an autograd loss with backward"
         return Result("many-workers", description, figures, {"lossfleet": reading.timing})
+
+    def _cpu_a_sample(self, workload: Loss, calls: int) -> tuple[float, float]:
+        """Microseconds, of the node and of all its workers."""
+
+        def clock(processes: list[psutil.Process]) -> float:
+            return sum(sum(process.cpu_times()[:2]) for process in processes)
+
+        self.load(workload)
+        template = self.workers[0].parent()
+        sides = [template.parent()], self.workers
+        before = list(map(clock, sides))
+        self.run(range(calls), {})
+        node, workers = (clock(side) - began for side, began in zip(sides, before, strict=True))
+        scale = 1e6 / (calls * workload.samples)
+        return scale * node, scale * workers
 
 
 def _many_workers(options: Options) -> Result:
