@@ -28,7 +28,7 @@ SEQUENTIAL = {
     "crf": "pytorch-crf's likelihood of 40 tags",
 }
 NAMES = (*SEQUENTIAL, "small-model", "computing", "refused", "group-memory")
-VMAP_ACCEPTS = ("rotations", "kalman")
+VMAP_ACCEPTS = ("rotations", "kalman", "crf")
 ROUNDS = 6
 PLAIN = "lossfleet, no option"
 
