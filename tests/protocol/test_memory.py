@@ -1,3 +1,4 @@
+import contextlib
 import itertools
 import mmap
 import os
@@ -6,7 +7,6 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
-import psutil
 import pytest
 import torch
 from hypothesis import given
@@ -150,16 +150,24 @@ def test_a_write_to_a_copy_on_write_block_is_private_until_a_reset_undoes_it(are
 def test_mappings_and_the_descriptor_last_as_long_as_their_users():
     def mappings():
         with open("/proc/self/maps") as lines:
-            return sum(line.split()[4] == inode for line in lines)
+            return sum(line.split()[4] == str(file.st_ino) for line in lines)
+
+    def descriptors():
+        """Of this file alone: other tests' fleets open and close their own meanwhile."""
+        count = 0
+        for number in os.listdir("/proc/self/fd"):
+            with contextlib.suppress(OSError):
+                count += os.path.samestat(os.fstat(int(number)), file)
+        return count
 
     arena = Arena(NODE)
-    inode, descriptors = str(os.fstat(arena.descriptor).st_ino), psutil.Process().num_fds()
+    file = os.fstat(arena.descriptor)
     block, address = arena.allocate(100)
     block[:] = 3
     private = arena.copy_on_write(address, 100)[1:]
-    assert psutil.Process().num_fds() <= descriptors
+    assert descriptors() == 1
     del arena
-    assert psutil.Process().num_fds() < descriptors
+    assert descriptors() == 0
     assert (mappings(), block[0], private[0]) == (2, 3, 3)
     del block, private
     assert mappings() == 0
