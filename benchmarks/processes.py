@@ -149,13 +149,13 @@ def memory_mb(processes: list[psutil.Process]) -> float:
 
 def idle_percent(processes: list[psutil.Process], seconds: float) -> float:
     """The share of one core that the processes use over the next ``seconds``."""
-
-    def used(process: psutil.Process) -> float:
-        return sum(process.cpu_times()[:2])
-
-    before = _total(processes, used)
+    before = cpu_seconds(processes)
     time.sleep(seconds)
-    return 100 * (_total(processes, used) - before) / seconds
+    return 100 * (cpu_seconds(processes) - before) / seconds
+
+
+def cpu_seconds(processes: list[psutil.Process]) -> float:
+    return _total(processes, lambda process: sum(process.cpu_times()[:2]))
 
 
 def _total(processes: list[psutil.Process], read: Callable[[psutil.Process], float]) -> float:

@@ -3,14 +3,12 @@
 import time
 from collections.abc import Iterator
 
-import psutil
-
 import lossfleet
 
 from . import workloads
 from .contender import Lossfleet
 from .meter import measure, share_of_ideal
-from .processes import idle_percent, own_processes
+from .processes import cpu_seconds, idle_percent, own_processes
 from .race import launch, summarise
 from .results import Figure, Options, Result
 from .workloads import Loss
@@ -39,16 +37,12 @@ class Crowd(Lossfleet):
 
     def _cpu_a_sample(self, workload: Loss, calls: int) -> tuple[float, float]:
         """Microseconds, of the node and of all its workers."""
-
-        def clock(processes: list[psutil.Process]) -> float:
-            return sum(sum(process.cpu_times()[:2]) for process in processes)
-
         self.load(workload)
         template = self.workers[0].parent()
         sides = [template.parent()], self.workers
-        before = list(map(clock, sides))
+        before = list(map(cpu_seconds, sides))
         self.run(range(calls), {})
-        node, workers = (clock(side) - began for side, began in zip(sides, before, strict=True))
+        node, workers = (cpu_seconds(side) - old for side, old in zip(sides, before, strict=True))
         scale = 1e6 / (calls * workload.samples)
         return scale * node, scale * workers
 
