@@ -17,7 +17,7 @@ from .autograd.outputs import of_no_samples
 from .autograd.result import first_request, result_of, under_transforms
 from .client.client import Client
 from .client.history import History
-from .client.profiling import named
+from .client.reports.profiling import named
 from .compiler import opaque, refuse_tracing
 from .inputs import differences
 from .inputs.call import Options, draw_seed, take_apart

@@ -7,12 +7,12 @@ from collections.abc import Iterable, Sequence
 
 import zmq
 
-from ..protocol import addresses as parsing
-from ..protocol import keys
 from ..protocol.errors import AuthenticationError
-from ..protocol.keys import Key
-from .client.discovery import Finder
-from .client.remote import RemoteTransport
+from ..protocol.network import addresses as parsing
+from ..protocol.network import keys
+from ..protocol.network.keys import Key
+from .client.links.discovery import Finder
+from .client.links.remote import RemoteTransport
 from .client.thread import Thread
 from .fleet import Fleet, Function
 from .options import check_count

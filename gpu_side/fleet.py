@@ -9,16 +9,16 @@ from typing import Any, Self, TypeVar
 
 import torch
 
-from ..protocol import system
-from ..protocol.cores import default_workers
 from ..protocol.errors import FleetError
-from ..protocol.memory import TRAINER, Arena
+from ..protocol.machine import system
+from ..protocol.machine.cores import default_workers
+from ..protocol.machine.memory import TRAINER, Arena
 from ..protocol.work import LAYER, LOSS, TASK, VJP
 from .calls import Layer, Loss, Task, code_of
 from .client.client import Client, Driver
-from .client.local import LocalTransport
+from .client.links.local import LocalTransport
+from .client.reports.timeline import Slice, write_trace
 from .client.thread import Thread
-from .client.timeline import Slice, write_trace
 from .compiler import opaque
 from .inputs.constants import make_handle
 from .inputs.handles import Handle

@@ -7,7 +7,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Se
 from typing import Any
 
 from ..protocol.errors import SampleError
-from .inputs import containers
+from .inputs.batch import containers
 from .pending import Pending
 
 _CALLS = 4  # in flight, so that workers have more to do while one ends

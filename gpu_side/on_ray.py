@@ -10,8 +10,8 @@ import time
 from pathlib import Path
 from typing import Any
 
-from ..protocol import addresses, keys
-from ..protocol.addresses import Address
+from ..protocol.network import addresses, keys
+from ..protocol.network.addresses import Address
 from .connect import reach
 from .fleet import Fleet, Function
 from .options import check_count
@@ -19,7 +19,7 @@ from .options import check_count
 # Ray may have to start machines first.
 _WAIT_SECONDS = 120.0
 _SERVE = (
-    "import sys; from lossfleet.protocol.system import die_with_parent; "
+    "import sys; from lossfleet.protocol.machine.system import die_with_parent; "
     "die_with_parent(int(sys.argv.pop(1))); from lossfleet.loss_workers.cli import main; main()"
 )
 

@@ -7,7 +7,7 @@ from concurrent.futures import CancelledError
 from typing import Any, NamedTuple
 
 from .client.client import Client
-from .client.profiling import named
+from .client.reports.profiling import named
 from .client.request import Request
 from .compiler import opaque
 

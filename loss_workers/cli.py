@@ -14,9 +14,10 @@ from pathlib import Path
 
 import click
 
-from ..protocol import addresses, keys, system
-from ..protocol.cores import default_workers
 from ..protocol.errors import FleetError
+from ..protocol.machine import system
+from ..protocol.machine.cores import default_workers
+from ..protocol.network import addresses, keys
 from ..protocol.work import IMPORT_NAME
 
 _KEY_FILE = click.option(

@@ -10,9 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from . import codec, copying
+from . import codec
 from .codec import Array, Frame
 from .errors import ProtocolError
+from .machine import copying
 
 # The header's length, and the whole record's. With no header, the record is a gap.
 _LENGTHS = struct.Struct("<2Q")

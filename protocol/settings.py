@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import msgpack
 
-from .environment import NODES_OWN
+from .machine.environment import NODES_OWN
 from .tensors import dtype_name, dtype_named
 
 # Positions in a call's settings: torch's modes, then the packed values of the table.

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from . import copying
 from .codec import Array
-from .memory import aligned
+from .machine import copying
+from .machine.memory import aligned
 
 # The sum stays in the processor's cache while each of the others is added to this much of it.
 _TILE = 256 << 10

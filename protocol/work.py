@@ -18,7 +18,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from .codec import Array
-from .memory import aligned
+from .machine.memory import aligned
 from .trees import Tree
 
 LOSS, LAYER, TASK = "loss", "layer", "task"

@@ -10,7 +10,7 @@ from hypothesis import HealthCheck, settings
 from nodes import serving
 
 import lossfleet
-from lossfleet.protocol import keys
+from lossfleet.protocol.network import keys
 
 settings.register_profile(
     "seeded",

@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 import torch
 from torch._C import _functorch
 
-from ..client.profiling import named
+from ..client.reports.profiling import named
 from ..inputs.call import NO_FORWARD_MODE
 from .stages import Stage, Tensors
 

@@ -18,7 +18,7 @@ from ..client import inline
 from ..client.client import Client
 from ..client.history import History
 from ..inputs.call import Options
-from ..inputs.capture import Capture
+from ..inputs.code.capture import Capture
 from ..inputs.handles import Handle
 from ..inputs.parts import Store
 from .finite_differences import has_own_backward, slope_error

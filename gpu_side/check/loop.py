@@ -14,11 +14,11 @@ from torch.nn.utils.rnn import PackedSequence
 from ...protocol import seeding, trees
 from ...protocol.trees import Tree
 from ...protocol.work import ITEM, LOSS, RETURNED, ROW
+from ..inputs.batch.split import Batch
 from ..inputs.call import Options, draw_seed
-from ..inputs.capture import Capture
+from ..inputs.code.capture import Capture
 from ..inputs.parts import Store
 from ..inputs.specs import CPU, dtype_for_fn, widened
-from ..inputs.split import Batch
 from .state import State
 
 Outputs: TypeAlias = list[list[torch.Tensor]]  # each sample's, flattened

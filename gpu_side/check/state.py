@@ -18,9 +18,9 @@ import torch
 
 from ...protocol import trees
 from ...protocol.tensors import to_array
-from ..inputs.generators import is_global_generator
-from ..inputs.names import reads
-from ..inputs.ownership import is_own
+from ..inputs.code.generators import is_global_generator
+from ..inputs.code.names import reads
+from ..inputs.code.ownership import is_own
 
 _PACKAGE = __name__.partition(".")[0]
 _ABSENT = object()

@@ -16,10 +16,10 @@ from ...protocol.work import TASK
 from ..inputs import user_warnings
 from ..inputs.buffer_pool import BufferPool
 from ..inputs.parts import Store
-from . import progress
 from .history import History, keep_latest
+from .reports import progress
+from .reports.statistics import Statistics
 from .request import Request
-from .statistics import Statistics
 
 _REMEMBERED_FUNCTIONS = 16
 _ONLY_IN_BACKWARD = (

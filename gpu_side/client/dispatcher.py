@@ -14,13 +14,13 @@ from ...protocol.codec import Array
 from ...protocol.errors import FleetError, ProtocolError
 from ...protocol.messages import Awaited, Begun, Cancel, Drop, Refused, Reply, Roster
 from ..inputs.parts import Store
-from .progress import Stalls
+from .links.transport import Event, Heard, Left, Transport
+from .reports.progress import Stalls
+from .reports.statistics import LOCAL, Statistics
+from .reports.timeline import Slice
 from .request import Lease, Request
 from .sample_errors import error_for, no_room
 from .scheduler import Abort, Chunk, Finish, Scheduler, Send
-from .statistics import LOCAL, Statistics
-from .timeline import Slice
-from .transport import Event, Heard, Left, Transport
 
 log = logging.getLogger("lossfleet")
 

@@ -11,23 +11,23 @@ from typing import Any
 
 import torch
 
-from ...loss_workers.evaluate import tickets
 from ...loss_workers.evaluate.evaluator import Evaluator
-from ...loss_workers.evaluate.process import Process
-from ...loss_workers.evaluate.session import Session
-from ...loss_workers.evaluate.tickets import Board, Report, Ticket
+from ...loss_workers.evaluate.loading.process import Process
+from ...loss_workers.evaluate.loading.session import Session
 from ...loss_workers.node.chunks import Memory
 from ...loss_workers.node.service import Service
-from ...protocol import seeding, system
-from ...protocol.memory import NODE, Arena
+from ...protocol import seeding, tickets
+from ...protocol.machine import system
+from ...protocol.machine.memory import NODE, Arena
 from ...protocol.messages import Cancel, Chunk, Drop, Message, Reply, Roster
+from ...protocol.tickets import Board, Report, Ticket
 from ..inputs.buffer_pool import BufferPool
 from ..inputs.handles import Handle
 from ..inputs.parts import Store
 from .dispatcher import Dispatcher
+from .links.transport import Event, Heard
+from .reports.statistics import Statistics
 from .request import Request
-from .statistics import Statistics
-from .transport import Event, Heard
 
 _WORKER = 1
 # Samples use the process's generators and modules, whichever fleet they belong to.

@@ -12,7 +12,7 @@ import sys
 import threading
 import traceback
 
-from ...protocol import system
+from ...protocol.machine import system
 
 _file = functools.cache(lambda pid: system.anonymous_file())
 _listeners: list[None] = []

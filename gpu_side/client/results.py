@@ -11,8 +11,8 @@ import torch
 
 from ...protocol import records, work
 from ...protocol.codec import Array
-from ...protocol.copying import copy, of_rows
 from ...protocol.errors import FleetError, ProtocolError
+from ...protocol.machine.copying import copy, of_rows
 from ...protocol.sums import Sum, SumTree
 from ...protocol.trees import Tree
 from ...protocol.work import DONE, RequestSpec

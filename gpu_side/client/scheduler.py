@@ -13,9 +13,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
-from ...protocol.connection import LANES
 from ...protocol.cost import Cost
 from ...protocol.messages import GONE
+from ...protocol.network.connection import LANES
 
 # About how long a chunk keeps its node busy, so that nodes can join, leave and even out.
 _CHUNK_SECONDS = 1.0

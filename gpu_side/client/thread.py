@@ -16,13 +16,13 @@ from collections.abc import Callable
 import zmq
 
 from ...protocol.errors import FleetError
-from ...protocol.memory import Arena
+from ...protocol.machine.memory import Arena
 from ..inputs.buffer_pool import BufferPool
 from ..inputs.parts import Store
 from .dispatcher import Dispatcher
+from .links.transport import Transport
+from .reports.statistics import Statistics
 from .request import Request
-from .statistics import Statistics
-from .transport import Transport
 
 log = logging.getLogger("lossfleet")
 

@@ -14,11 +14,11 @@ from ...protocol.tensors import dtype_name, is_inexact
 from ...protocol.trees import Tree
 from ...protocol.work import AUTOGRAD, FINITE, HANDLE, PART, TASK, CallSpec
 from . import differences
-from .capture import Capture
+from .batch.split import Batch
+from .code.capture import Capture
 from .parts import Part, Store
 from .snapshot import Snapshot
 from .specs import CPU, HALVES, ROWS, SHARED, TensorSpec, as_sent, requires_grad, spec_of
-from .split import Batch
 from .user_warnings import Once
 
 MAX_EVALUATIONS = 1_000_000

@@ -4,7 +4,7 @@ from typing import Any
 
 from ...protocol.work import Constant
 from . import differences
-from .capture import Capture
+from .code.capture import Capture
 from .handles import Handle
 from .parts import Store
 from .snapshot import Snapshot

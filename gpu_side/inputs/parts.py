@@ -15,7 +15,7 @@ from xxhash import xxh3_128
 
 from ...protocol import records
 from ...protocol.codec import LOCATED_BYTES, Array, Frame
-from ...protocol.memory import Arena
+from ...protocol.machine.memory import Arena
 
 
 class Part:

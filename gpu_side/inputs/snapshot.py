@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from ...protocol import copying, records
+from ...protocol import records
 from ...protocol.codec import Array, Frame, as_bytes
+from ...protocol.machine import copying
 from ...protocol.work import Form, Places
 from . import staging
 from .parts import Part, Store

@@ -8,12 +8,12 @@ import numpy as np
 
 from ...protocol import settings
 from ...protocol.codec import Array
-from ...protocol.memory import Machine
+from ...protocol.machine.memory import Machine
+from ...protocol.tickets import Manifest
 from ...protocol.trees import OBJECT, TENSOR
 from ...protocol.work import HANDLE, CallSpec, RequestSpec
-from .session import Session, Values
-from .tickets import Manifest
-from .watch import Watch
+from .loading.session import Session, Values
+from .loading.watch import Watch
 
 
 class Loaded:

@@ -8,8 +8,8 @@ import torch
 
 from ...protocol.tensors import nodes_behind, to_array
 from ...protocol.work import AUTOGRAD, TASK
-from .autograd import Forward
 from .chunk import Chunk, Loaded
+from .gradients.autograd import Forward
 from .sample import Sample
 
 _READS_GRADIENTS = frozenset({"grad", "step", "clip_grad_norm_"})

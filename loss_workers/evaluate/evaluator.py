@@ -7,15 +7,10 @@ import warnings
 from typing import Any, BinaryIO
 
 from ...protocol import work
-from ...protocol.memory import Machine
+from ...protocol.machine.memory import Machine
 from ...protocol.messages import RAISED, UNLOADABLE
 from ...protocol.settings import class_name
-from .chunk import Chunk
-from .group import Groups
-from .logs import Logs
-from .process import Process
-from .session import Session
-from .tickets import (
+from ...protocol.tickets import (
     CLOSING,
     EXHAUSTED,
     FINISHED,
@@ -26,6 +21,11 @@ from .tickets import (
     Report,
     Ticket,
 )
+from .chunk import Chunk
+from .group import Groups
+from .loading.process import Process
+from .loading.session import Session
+from .logs import Logs
 from .tracebacks import explain, type_name, with_versions
 from .writer import Mailbox, Writer
 

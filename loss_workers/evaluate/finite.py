@@ -7,7 +7,7 @@ import torch
 
 from ...protocol.tensors import dtype_named
 from ...protocol.work import LOSS, CallSpec
-from .autograd import Cotangents, Gradients
+from .gradients.autograd import Cotangents, Gradients
 from .outputs import Output
 from .sample import Sample
 

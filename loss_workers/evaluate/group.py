@@ -11,13 +11,14 @@ import torch
 
 from ...protocol import seeding, work
 from ...protocol.tensors import is_inexact
+from ...protocol.tickets import LOADING, Board, Manifest, Ticket
 from ...protocol.work import AUTOGRAD, LOSS, RETURNED, VALUE, VJP
-from . import autograd, differences, estimators, finite, user_gradients
-from .autograd import Cotangents, Forward, Gradients
+from . import differences, finite
 from .chunk import Chunk, Loaded
+from .gradients import autograd, estimators, user_gradients
+from .gradients.autograd import Cotangents, Forward, Gradients
 from .outputs import Output, take_apart
 from .sample import Sample
-from .tickets import LOADING, Board, Manifest, Ticket
 from .tracebacks import Misuse
 from .vectorize import Vectorizer
 from .writer import Writer, as_array

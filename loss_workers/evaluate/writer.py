@@ -8,14 +8,14 @@ import torch
 
 from ...protocol import records, work
 from ...protocol.codec import Array
-from ...protocol.memory import Machine
+from ...protocol.machine.memory import Machine
 from ...protocol.sums import Sum
 from ...protocol.tensors import to_array
+from ...protocol.tickets import Manifest
 from ...protocol.work import ATTACHED, DONE, LOSS, OMITTED, VALUE, WRITTEN
-from .autograd import Gradients
 from .chunk import Chunk
+from .gradients.autograd import Gradients
 from .outputs import Output
-from .tickets import Manifest
 
 _PRECISION = {torch.float64: work.DOUBLE} | dict.fromkeys(
     (torch.float32, torch.float16, torch.bfloat16), work.SINGLE

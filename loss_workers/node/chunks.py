@@ -10,11 +10,11 @@ from ...protocol import messages, records
 from ...protocol.codec import Array
 from ...protocol.cost import Cost
 from ...protocol.errors import ProtocolError
-from ...protocol.memory import Arena, Machine, SharedFile
+from ...protocol.machine.memory import Arena, Machine, SharedFile
 from ...protocol.messages import NOWHERE, Reply
 from ...protocol.sums import Sum, SumTree
+from ...protocol.tickets import Manifest
 from ...protocol.work import OMITTED
-from ..evaluate.tickets import Manifest
 from . import dealer
 from .dealer import Group, Turns
 

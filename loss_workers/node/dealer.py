@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from ...protocol.cost import Cost
 from ...protocol.messages import CRASH, GONE, LOAD_CRASH, TIMEOUT, UNLOADABLE
-from ..evaluate.tickets import SEVERAL
+from ...protocol.tickets import SEVERAL
 from .group_size import LONGEST_GROUP, group_size
 
 # After a failure, earlier samples get this long to fail too: the plain loop would name the first.

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import zmq
 
-from ...protocol import system
 from ...protocol.errors import FleetError
+from ...protocol.machine import system
 from .server import Node
 
 

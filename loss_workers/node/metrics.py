@@ -6,8 +6,8 @@ from prometheus_client import CollectorRegistry, start_http_server
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from ...protocol.addresses import Address
 from ...protocol.errors import FleetError
+from ...protocol.network.addresses import Address
 from .server import Node
 from .service import COUNTERS
 

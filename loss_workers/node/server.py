@@ -15,14 +15,15 @@ from typing import Any
 
 import zmq
 
-from ...protocol import addresses, messages, sockets
-from ...protocol.addresses import Address
-from ...protocol.connection import LANES, SESSION_NAME_BYTES
+from ...protocol import messages
 from ...protocol.errors import FleetError, ProtocolError
-from ...protocol.keys import Key
-from ...protocol.memory import NODE, TRAINER, Arena, SharedFile
+from ...protocol.machine.memory import NODE, TRAINER, Arena, SharedFile
 from ...protocol.messages import Awaited, Chunk, Hello, Message, Refused, Roster
-from ..evaluate.tickets import CLOSING, LOADING
+from ...protocol.network import addresses, sockets
+from ...protocol.network.addresses import Address
+from ...protocol.network.connection import LANES, SESSION_NAME_BYTES
+from ...protocol.network.keys import Key
+from ...protocol.tickets import CLOSING, LOADING
 from ..processes.crew import Crew, Lost
 from .chunks import Memory
 from .service import Service, Trainer

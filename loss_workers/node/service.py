@@ -9,11 +9,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from ...protocol import messages
+from ...protocol import messages, tickets
 from ...protocol.errors import ProtocolError
 from ...protocol.messages import NOWHERE, TIMEOUT, UNLOADABLE, Begun, Cancel, Drop, Message, Refused
-from ..evaluate import tickets
-from ..evaluate.tickets import MOST_DROPS, PART_BITS, Report, Ticket
+from ...protocol.tickets import MOST_DROPS, PART_BITS, Report, Ticket
 from ..processes.crew import Lost
 from .chunks import Chunk, Memory, Part
 from .dealer import Abort, Dealer, Finish, Group, Turns, Undo

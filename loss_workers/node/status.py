@@ -8,11 +8,12 @@ import zmq
 from rich.table import Table
 from rich.text import Text
 
-from ...protocol import addresses, connection, messages, sockets
-from ...protocol.addresses import Address, Source
+from ...protocol import messages
 from ...protocol.errors import AuthenticationError, FleetError, VersionError
-from ...protocol.keys import Key
 from ...protocol.messages import Hello, Roster
+from ...protocol.network import addresses, connection, sockets
+from ...protocol.network.addresses import Address, Source
+from ...protocol.network.keys import Key
 
 _WAIT_SECONDS = 3.0
 _COLUMNS = {

@@ -11,7 +11,7 @@ from collections.abc import Collection
 
 import psutil
 
-from ...protocol.environment import WORKER_PID
+from ...protocol.machine.environment import WORKER_PID
 
 
 def begin_family() -> None:

@@ -20,13 +20,13 @@ from typing import Any, NamedTuple
 
 import zmq
 
-from ...protocol import environment, system
+from ...protocol import tickets
 from ...protocol.errors import FleetError, describe_exit
-from ...protocol.memory import Arena
+from ...protocol.machine import environment, system
+from ...protocol.machine.memory import Arena
+from ...protocol.machine.stops import STOPPED, STOPPED_SECONDS, StopWatch
 from ...protocol.messages import CRASH, GONE, TIMEOUT
-from ...protocol.stops import STOPPED, STOPPED_SECONDS, StopWatch
-from ..evaluate import tickets
-from ..evaluate.tickets import CLOSING, LOADING, REPORT, Board, Report, Ticket
+from ...protocol.tickets import CLOSING, LOADING, REPORT, Board, Report, Ticket
 from . import orders
 from .orders import FAREWELL_SECONDS, Fork, Kill, Setup
 

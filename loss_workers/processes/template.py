@@ -17,8 +17,8 @@ import traceback
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
-from ...protocol import system
-from ..evaluate.tickets import CONTINUED, EXITED, FORKED, REPORT, STOPPED, Report
+from ...protocol.machine import system
+from ...protocol.tickets import CONTINUED, EXITED, FORKED, REPORT, STOPPED, Report
 from . import child_processes, orders
 from .orders import FAREWELL_SECONDS, Fork, Setup
 

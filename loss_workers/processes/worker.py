@@ -11,11 +11,12 @@ import time
 
 import torch
 
-from ...protocol import seeding, system
-from ...protocol.memory import NODE, TRAINER, Machine, SharedFile
+from ...protocol import seeding
+from ...protocol.machine import system
+from ...protocol.machine.memory import NODE, TRAINER, Machine, SharedFile
+from ...protocol.tickets import READY, REPORT, Board, Dismissed, Report, Ticket
 from ..evaluate.evaluator import Evaluator
-from ..evaluate.process import Process
-from ..evaluate.tickets import READY, REPORT, Board, Dismissed, Report, Ticket
+from ..evaluate.loading.process import Process
 from .orders import Fork, Setup
 
 # A scheduler signals a job's processes one after another.

@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
 import lossfleet
-from lossfleet.protocol.cores import default_workers
+from lossfleet.protocol.machine.cores import default_workers
 
 pytestmark = pytest.mark.slow
 

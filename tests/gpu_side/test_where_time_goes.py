@@ -13,8 +13,8 @@ import torch
 from mishaps import until
 
 import lossfleet
-from lossfleet.gpu_side.client import progress
-from lossfleet.gpu_side.client.timeline import Slice, write_trace
+from lossfleet.gpu_side.client.reports import progress
+from lossfleet.gpu_side.client.reports.timeline import Slice, write_trace
 
 
 def test_profiler_shows_named_ranges(fleet):

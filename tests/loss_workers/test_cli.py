@@ -16,7 +16,7 @@ from nodes import serving
 from prometheus_client.parser import text_string_to_metric_families
 
 import lossfleet
-from lossfleet.protocol import keys
+from lossfleet.protocol.network import keys
 
 LOSSFLEET = [sys.executable, "-m", "lossfleet"]
 

@@ -41,7 +41,8 @@ IMPORTS = {module: imported_by(module) for module in FILES}
 
 def place(module):
     side, *folders = FILES[module].relative_to(ROOT).parent.parts
-    return side, ROWS[side].index(folders[0] if folders else "")
+    # The protocol is one row, whatever its folders.
+    return side, ROWS[side].index(folders[0] if folders and side != "protocol" else "")
 
 
 def test_no_module_imports_itself_through_others():

@@ -15,7 +15,7 @@ import threadpoolctl
 import torch
 
 import lossfleet
-from lossfleet.protocol.cores import default_workers
+from lossfleet.protocol.machine.cores import default_workers
 
 ROOT = Path(__file__).parents[2]
 FOLDERS = ("protocol", "loss_workers", "gpu_side")

@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 
 import lossfleet
-from lossfleet.protocol import addresses
-from lossfleet.protocol.addresses import Address
+from lossfleet.protocol.network import addresses
+from lossfleet.protocol.network.addresses import Address
 
 A, B = Address("cpu1", 7450), Address("cpu2", 9000)
 

@@ -11,7 +11,7 @@ from hypothesis.extra import numpy as arrays
 
 from lossfleet.protocol import codec, trees
 from lossfleet.protocol.errors import ProtocolError
-from lossfleet.protocol.memory import TRAINER, Arena, SharedFile
+from lossfleet.protocol.machine.memory import TRAINER, Arena, SharedFile
 from lossfleet.protocol.tensors import dtype_name, to_array, to_tensor
 
 Pair = collections.namedtuple("Pair", "left right")

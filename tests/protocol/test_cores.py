@@ -11,7 +11,7 @@ pytestmark = pytest.mark.slow
 
 PRELUDE = """
 import os, loky, torch
-from lossfleet.protocol.cores import default_workers
+from lossfleet.protocol.machine.cores import default_workers
 
 loky.cpu_count = lambda: 24
 

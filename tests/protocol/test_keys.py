@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from lossfleet.protocol import keys
+from lossfleet.protocol.network import keys
 
 
 def written(folder, data):

@@ -12,9 +12,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lossfleet.protocol import system
 from lossfleet.protocol.errors import ProtocolError
-from lossfleet.protocol.memory import NODE, TRAINER, Arena, Machine, SharedFile
+from lossfleet.protocol.machine import system
+from lossfleet.protocol.machine.memory import NODE, TRAINER, Arena, Machine, SharedFile
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="only Linux has this")
 

@@ -13,11 +13,12 @@ from mishaps import assert_same_training, cost_of, in_a_loop, signal_of, train
 
 from lossfleet import FleetError
 from lossfleet.loss_workers.node.group_size import group_size
-from lossfleet.protocol import codec, messages, records, sockets, work
+from lossfleet.protocol import codec, messages, records, work
 from lossfleet.protocol.cost import Cost
 from lossfleet.protocol.errors import ProtocolError, VersionError
-from lossfleet.protocol.memory import TRAINER, Arena
+from lossfleet.protocol.machine.memory import TRAINER, Arena
 from lossfleet.protocol.messages import CRASH, NOWHERE, RAISED, Begun, Chunk, Reply
+from lossfleet.protocol.network import sockets
 
 SMALL, LARGE = np.arange(9, dtype=np.uint8), np.ones(40_000, np.uint8)
 ROSTER = messages.Roster("name", 2, "3.11.0", "2.13.0", False, 0, {"busy": 1})

@@ -17,7 +17,8 @@ from mishaps import until
 
 from lossfleet.loss_workers.cli import main
 from lossfleet.loss_workers.node import status
-from lossfleet.protocol import addresses, keys, messages, sockets
+from lossfleet.protocol import messages
+from lossfleet.protocol.network import addresses, keys, sockets
 
 _INSIDE = "LOSSFLEET_TEST_ISOLATED"
 # Its own network, mounts, host name and processes. All of them end with it.

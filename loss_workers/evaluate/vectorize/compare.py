@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from ....protocol.tensors import is_inexact
-from ..autograd import Forward, Gradients, differentiate
+from ..gradients.autograd import Forward, Gradients, differentiate
 
 
 def agrees(group: Forward, alone: dict[int, Forward], own: set[str]) -> bool:

@@ -11,13 +11,14 @@ from torch._functorch.predispatch import lazy_load_decompositions
 from torch.utils._pytree import tree_map_only
 
 from ....protocol import seeding, work
+from ....protocol.tickets import SEVERAL, Board
 from ....protocol.work import LOSS, VALUE, Tally
-from .. import autograd, finite
-from ..autograd import Forward, Gradients
+from .. import finite
 from ..chunk import Chunk, Loaded
+from ..gradients import autograd
+from ..gradients.autograd import Forward, Gradients
 from ..outputs import Output, take_apart
 from ..sample import Sample
-from ..tickets import SEVERAL, Board
 from ..writer import Writer, as_array
 from .compare import agrees
 from .group import run_together

@@ -13,7 +13,7 @@ from mishaps import running, until
 from nodes import serving
 
 import lossfleet
-from lossfleet.gpu_side.client.link import Link
+from lossfleet.gpu_side.client.links.link import Link
 from lossfleet.protocol.messages import Cancel
 
 pytestmark = pytest.mark.slow

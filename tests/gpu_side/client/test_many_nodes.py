@@ -10,7 +10,8 @@ import pytest
 import zmq
 from cluster import refusing
 
-from lossfleet.protocol import addresses, keys, messages, sockets
+from lossfleet.protocol import messages
+from lossfleet.protocol.network import addresses, keys, sockets
 
 pytestmark = pytest.mark.slow
 

@@ -11,10 +11,11 @@ from cluster import refusing, report, stand_in
 from mishaps import until
 
 import lossfleet
-from lossfleet.gpu_side.client.discovery import Found
-from lossfleet.gpu_side.client.reconnect import Outages
-from lossfleet.protocol import addresses, keys, messages, sockets
-from lossfleet.protocol.addresses import Address
+from lossfleet.gpu_side.client.links.discovery import Found
+from lossfleet.gpu_side.client.links.reconnect import Outages
+from lossfleet.protocol import messages
+from lossfleet.protocol.network import addresses, keys, sockets
+from lossfleet.protocol.network.addresses import Address
 
 FOREVER = float("inf")
 

@@ -22,7 +22,7 @@ from nodes import serving
 import lossfleet
 from lossfleet import FleetError, SampleError
 from lossfleet.gpu_side.client.scheduler import Scheduler
-from lossfleet.protocol import addresses
+from lossfleet.protocol.network import addresses
 
 MB = 1 << 20
 

@@ -9,7 +9,7 @@ import torch
 from plain import leaf
 
 import lossfleet
-from lossfleet.gpu_side.client.summary import Period, summarize
+from lossfleet.gpu_side.client.reports.summary import Period, summarize
 
 
 def percent(text, word):

@@ -10,7 +10,7 @@ import torch
 from plain import assert_same, leaf, loop
 from torch.utils import data
 
-from lossfleet.gpu_side.inputs import split
+from lossfleet.gpu_side.inputs.batch import split
 
 
 class Squares(data.Dataset):

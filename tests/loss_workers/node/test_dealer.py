@@ -11,7 +11,6 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from lossfleet.loss_workers.evaluate.tickets import LOADING, SEVERAL
 from lossfleet.loss_workers.node.dealer import (
     Abort,
     Chunk,
@@ -24,6 +23,7 @@ from lossfleet.loss_workers.node.dealer import (
 )
 from lossfleet.protocol.cost import Cost
 from lossfleet.protocol.messages import CRASH, GONE, LOAD_CRASH, TIMEOUT, UNLOADABLE
+from lossfleet.protocol.tickets import LOADING, SEVERAL
 
 
 def cost_of(seconds):

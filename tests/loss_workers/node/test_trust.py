@@ -12,7 +12,8 @@ from cluster import command, report
 from nodes import serving
 
 import lossfleet
-from lossfleet.protocol import keys, messages, sockets
+from lossfleet.protocol import messages
+from lossfleet.protocol.network import keys, sockets
 
 
 @pytest.fixture

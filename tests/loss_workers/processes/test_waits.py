@@ -13,7 +13,7 @@ from mishaps import running, supervisor_of, until
 
 import lossfleet
 from lossfleet import SampleError, SampleTimeoutError
-from lossfleet.gpu_side.client import progress
+from lossfleet.gpu_side.client.reports import progress
 from lossfleet.loss_workers.node.dealer import Chunk, Dealer, Turns
 from lossfleet.protocol.cost import Cost
 from lossfleet.protocol.messages import GONE

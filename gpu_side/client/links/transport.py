@@ -1,0 +1,49 @@
+"""What the dispatcher needs from the way to its nodes, be they remote, local or in this process."""
+
+from collections.abc import Collection, Iterator
+from typing import Any, NamedTuple, Protocol, TypeAlias
+
+from ....protocol.errors import FleetError
+from ....protocol.messages import Cancel, Chunk, Drop, Message
+
+
+class Heard(NamedTuple):
+    """A node joins with its first Roster. `address` is a remote one's."""
+
+    node: int
+    message: Message
+    address: str | None = None
+
+
+class Left(NamedTuple):
+    node: int
+    cause: str
+
+
+class Stranded(NamedTuple):
+    """There is no node, and waiting for one is over."""
+
+    error: FleetError
+
+
+Event: TypeAlias = Heard | Left | Stranded
+
+
+class Transport(Protocol):
+    """Registers its own sockets with the thread's poller. Only that thread calls it."""
+
+    expected: int  # workers known to be coming
+    chunk_bytes: int
+
+    def events(self, readable: Collection[Any]) -> Iterator[Event]: ...
+
+    def tick(self, now: float, waiting: bool) -> Iterator[Event]:
+        """Called several times a second. `waiting`: a call needs workers, and there is none."""
+
+    def send(self, node: int, message: Chunk | Drop | Cancel) -> None:
+        """If it cannot arrive, a Left follows."""
+
+    def disconnect(self) -> None:
+        """Ends every session, with no event. Later ticks begin new ones."""
+
+    def close(self) -> None: ...

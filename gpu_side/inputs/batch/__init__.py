@@ -1,0 +1,1 @@
+"""Splits positional arguments into samples."""

@@ -1,0 +1,239 @@
+"""Splits positional arguments into samples."""
+
+import collections
+import math
+from collections.abc import Iterable, Iterator, Sequence, Sized
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn.utils.rnn import PackedSequence
+
+from ....protocol import trees
+from ....protocol.tensors import dtype_name
+from ....protocol.trees import ARRAY, DICT, NAMED, TENSOR, Tree
+from ....protocol.work import ITEM, ROW
+from ..code.capture import Capture, refusal
+from ..specs import dtype_for_fn, is_dense
+from . import containers
+from .items import UNSIZED, Item, Modules
+
+MAX_SAMPLES = 1_000_000
+MAX_SAMPLE_BYTES = 4 << 30
+
+_NESTED = (list, tuple, range, torch.Tensor, np.ndarray)
+_RULE = (
+    "Positional arguments are split per sample; pass a value that all samples share as a keyword."
+)
+_COLLATED = (
+    "If a DataLoader made it of a tuple or list in each sample, pass torch.stack(it, dim=1) or "
+    "list(zip(*it)) in its place"
+)
+
+
+class Batch:
+    """The positional arguments: tensors and arrays as `rows`, and lists as each sample's items."""
+
+    def __init__(
+        self, arguments: Sequence[Any], dimensions: int, capture: Capture, numpy: bool
+    ) -> None:
+        if not arguments:
+            raise TypeError(f"a call needs at least one positional argument. {_RULE}")
+        self.rows: dict[str, Any] = {}
+        self.singles: list[dict[str, Any]] = []
+        self.items: list[list[Any]] = []  # for each sample: its trees, and its pickled objects
+        self.shape: tuple[int, ...] = ()
+        self._dimensions, self._capture, self._numpy = dimensions, capture, numpy
+        self._lists: list[tuple[str, Sequence[Any]]] = []
+        self._first = ""
+        # Fields that default_collate may have made, each with the samples that it would then have.
+        self._collated: dict[str, int] = {}
+        self.arguments = [
+            self._split(argument, f"argument {position}", 1)
+            for position, argument in enumerate(arguments)
+        ]
+        if not self._first:
+            raise ValueError(f"the positional arguments hold nothing to split. {_RULE}")
+        self.count = math.prod(self.shape)
+        row_bytes = sum(map(_bytes, self.rows.values())) // max(1, self.count)
+        _check_size(row_bytes, "each sample")
+        if self._lists:
+            self._describe_items(row_bytes)
+
+    def doubts(self) -> dict[str, str]:
+        """By name, a warning for each field that could as well be read the other way."""
+        if not (lengths := set(self._collated.values())):
+            return {}
+        if len(self._collated) < len(self.rows) + len(self._lists):
+            lengths.add(self.count)
+        return {
+            name: f"{name} is a list, so each sample gets one of its items. {_COLLATED}. If it is "
+            "meant so, torch.stack(it) or a tuple says the same without this warning."
+            for name in (self._collated if len(lengths) == 1 else ())
+        }
+
+    def keys(self, index: int) -> Iterator[tuple[int, str]]:
+        """A sample's tensors and arrays outside objects, in order, each with its argument."""
+        for number, tree in enumerate(self.arguments):
+            for leaf in trees.leaves(tree):
+                inner = trees.leaves(self.items[index][0][leaf[1]]) if leaf[0] == ITEM else [leaf]
+                yield from ((number, each[1]) for each in inner if each[0] in (ROW, TENSOR, ARRAY))
+
+    def holders(self, index: int) -> dict[str, list[int]]:
+        """The arguments in which each of a sample's tensors stands."""
+        found = collections.defaultdict[str, list[int]](list)
+        for number, key in self.keys(index):
+            found[key].append(number)
+        return found
+
+    def _split(self, value: Any, name: str, depth: int) -> Tree:
+        if isinstance(value, (torch.Tensor, np.ndarray)):
+            return self._split_array(value, name)
+        if isinstance(value, PackedSequence):
+            return self._split_list(_sequences(value), name)
+        if value is None and depth > 1:
+            return None
+        fields = trees.fields_of(value)
+        if not fields and isinstance(value, (list, tuple, range)):
+            may_be_collated = depth > 1 and type(value) is list and self._dimensions == 1
+            if may_be_collated and (length := containers.collated_length(value)):
+                self._collated[name] = length
+            return self._split_list(value, name)
+        structure = None if fields else containers.fields_of(value, self._dimensions, self._numpy)
+        if not fields and not structure:
+            return self._split_list(_samples_of(value, name), name)
+        if depth > trees.MAX_DEPTH:
+            raise refusal(name.partition("[")[0], trees.TooDeep())
+        cls = type(value)
+        self._capture.blame = name
+        if fields:
+            named = zip(fields, value, strict=True)
+            items = [self._split(item, f"{name}.{field}", depth + 1) for field, item in named]
+            return [NAMED, items, list(fields), self._capture.kind(cls), cls.__name__]
+        assert structure
+        pairs, make = list(structure[0].items()), structure[1]
+        items = [self._split(item, f"{name}[{key!r}]", depth + 1) for key, item in pairs]
+        keys = [self._capture.tree(key, name) for key, _ in pairs]
+        return [DICT, items, keys, None if make is None else self._capture.leaf(make)]
+
+    def _split_array(self, value: Any, name: str) -> Tree:
+        dimensions = self._dimensions
+        if value.ndim < dimensions:
+            needed = "no dimension" if dimensions == 1 else f"fewer than {dimensions} dimensions"
+            raise ValueError(f"{name} has shape {tuple(value.shape)}: {needed} to split. {_RULE}")
+        if getattr(value, "is_nested", False):
+            return self._split_list(value.unbind(), name)
+        try:
+            dense = is_dense(value)
+        except TypeError as error:
+            raise TypeError(f"{name}: {error}.") from None
+        if not dense and not trees.is_plain_array(value):
+            return self._split_list(value, name)
+        self._agree(tuple(value.shape[:dimensions]), name)
+        if dimensions > 1:
+            _check_size(_bytes(value) // max(1, math.prod(self.shape)), "each sample")
+            value = value.reshape(math.prod(self.shape), *value.shape[dimensions:])
+        key = f"r{len(self.rows)}"
+        self.rows[key] = value
+        return [ROW, key, dtype_name(dtype_for_fn(value)) if dense else None]
+
+    def _split_list(self, items: Any, name: str) -> Tree:
+        try:
+            shape = [len(items)]
+        except OverflowError:
+            raise ValueError(f"{name} has more than {MAX_SAMPLES:,} samples.") from None
+        for _ in range(1, self._dimensions):
+            _check_count(math.prod(shape), name)
+            lengths = {len(item) if isinstance(item, _NESTED) else None for item in items}
+            if len(lengths) > 1 or None in lengths:
+                raise ValueError(
+                    f"with batch_dims={self._dimensions}, the items of {name} must be lists or "
+                    "tensors of one length."
+                )
+            shape.append(lengths.pop() if lengths else 0)  # type: ignore[arg-type]
+            _check_count(math.prod(shape), name)
+            items = [inner for item in items for inner in item]
+        self._agree(tuple(shape), name)
+        self._lists.append((name, items))
+        return [ITEM, len(self._lists) - 1]
+
+    def _agree(self, shape: tuple[int, ...], name: str) -> None:
+        if not self._first:
+            _check_count(math.prod(shape), name)
+            self._first, self.shape = name, shape
+        elif shape != self.shape:
+            ours, first = (" x ".join(map(str, sizes)) for sizes in (shape, self.shape))
+            advice = _RULE
+            for list_name, (other, *_) in ((self._first, shape), (name, self.shape)):
+                if self._collated.get(list_name) == other:
+                    advice = f"{list_name} is a list, with one item a sample. {_COLLATED}."
+            raise ValueError(f"{name} has {ours} samples but {self._first} has {first}. {advice}")
+
+    def _describe_items(self, row_bytes: int) -> None:
+        names = [name for name, _ in self._lists]
+        samples = list(zip(*(items for _, items in self._lists), strict=True))
+        modules = Modules(alone=self.count == 1)
+
+        def describe(index: int) -> tuple[list[Any], dict[str, Any]]:
+            values = samples[index]
+            if UNSIZED.issuperset(map(type, values)):
+                return [list(values), None], {}
+            if trees.SCALARS.issuperset(map(type, values)):
+                size = sum([len(each) for each in values if type(each) not in UNSIZED])
+                _check_size(row_bytes + size, f"sample {index}")
+                return [list(values), None], {}
+            item = Item(self._capture, modules, index)
+            described = item.describe(values, names)
+            size = sum(map(_bytes, item.tensors.values())) + len(described[1] or b"")
+            _check_size(row_bytes + size + item.text_bytes, f"sample {index}")
+            return described, item.tensors
+
+        found = [describe(index) for index in range(self.count)]
+        while modules.described_too_soon:
+            index = modules.described_too_soon.pop()
+            found[index] = describe(index)
+        self.items = [described for described, _ in found]
+        self.singles = [tensors for _, tensors in found]
+
+
+def _samples_of(value: Any, name: str) -> list[Any]:
+    """Those of a collection that is neither a list nor a tensor."""
+    advice = containers.advice_against(value)
+    if advice is None and isinstance(value, Sized):
+        if isinstance(value, Iterable) or hasattr(value, "__getitem__"):
+            _check_count(len(value), name)
+            return list(containers.in_order(value))
+    elif advice is None and isinstance(value, Iterable):
+        advice = "It has no length: pass list(it), or use imap. "
+    raise TypeError(
+        f"{name} is of type {type(value).__name__}, which has no samples. {advice or ''}{_RULE}"
+    )
+
+
+def _sequences(packed: PackedSequence) -> list[torch.Tensor]:
+    """In the batch's original order, attached to the packed data."""
+    sizes = packed.batch_sizes
+    positions = torch.arange(int(sizes[0]), device="cpu")[:, None]
+    present = positions < sizes
+    steps = (sizes.cumsum(0) - sizes + positions)[present]
+    in_order = packed.data[steps.to(packed.data.device)].split(present.sum(1).tolist())
+    if packed.unsorted_indices is None:
+        return list(in_order)
+    return [in_order[position] for position in packed.unsorted_indices.tolist()]
+
+
+def _bytes(value: Any) -> int:
+    return int(value.nbytes)
+
+
+def _check_count(count: int, name: str) -> None:
+    if count > MAX_SAMPLES:
+        raise ValueError(
+            f"{name} has {count:,} samples; a call takes at most {MAX_SAMPLES:,}. Make several "
+            "calls, or let fn take a group of samples."
+        )
+
+
+def _check_size(size: int, what: str) -> None:
+    if size > MAX_SAMPLE_BYTES:
+        raise ValueError(f"{what} holds {size / 2**30:.1f} GiB; a sample may hold at most 4 GiB.")

@@ -1,0 +1,1 @@
+"""Captures fn, the keywords and all that those reach, with their tensors lifted out."""

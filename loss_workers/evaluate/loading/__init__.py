@@ -1,0 +1,1 @@
+"""Loads a call's code and shared values in a worker, and keeps them as they were submitted."""

@@ -1,0 +1,174 @@
+"""A trainer's pickled objects, loaded once, with the slots of the tensors inside them.
+
+Unpickling may copy or index an object's arrays, so new contents need new objects. The exception is
+a module's parameters and buffers that nothing read while the program loaded.
+"""
+
+import contextlib
+import copyreg
+import operator
+import pickle
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from io import BytesIO
+from types import ModuleType, SimpleNamespace
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
+
+from ....protocol import mirror
+from ....protocol.codec import Array
+from ....protocol.trees import Tree
+from .slots import Slot
+
+_HOLDERS = (
+    torch.nn.Module,
+    torch.distributions.Distribution,
+    torch.distributions.Transform,
+    SimpleNamespace,
+)
+
+
+def unpickle(data: Any, scope: mirror.Scope, made: dict[int, Any] | None = None) -> list[Any]:
+    """All the pickles in `data`, which share one memo. `made` gets all that is in that."""
+    stream = BytesIO(data)
+    unpickler = pickle.Unpickler(stream)
+    loaded = []
+    token = mirror.loading.set(scope)
+    try:
+        while stream.tell() < len(data):
+            loaded.append(unpickler.load())
+    finally:
+        mirror.loading.reset(token)
+    if made is not None:
+        made.update(unpickler.memo.copy())
+    return loaded
+
+
+class _Reads(TorchFunctionMode):
+    """Notes the ids of the tensors that anything is computed from."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.ids: set[int] = set()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        # An attribute such as `shape` is the same for any contents.
+        if getattr(func, "__name__", "") != "__get__" or isinstance(result, torch.Tensor):
+            self.ids.update(map(id, tree_leaves((args, kwargs))))
+        return result
+
+
+class Program:
+    def __init__(self, mirrors: mirror.Mirrors) -> None:
+        self.objects: list[Any] = []
+        self.modules: list[torch.nn.Module] = []
+        self.instances: dict[int, Any] = {}  # by position in the memo, for samples to borrow
+        self.descriptions = 0  # how many have used it
+        self.scope = mirror.Scope(mirrors, _nothing)
+        self.slots: dict[str, Slot] = {}
+        self.fixed: dict[str, Slot] = {}  # the objects are right only for these contents
+        self.movable: dict[str, Slot] = {}
+        self.user: object = None  # whose contents the movable slots have
+        self._inputs: object = None
+        self._copies: list[tuple[Any, Any]] = []
+
+    def load(self, data: Array, leaf: Callable[[Tree], Any]) -> None:
+        """`leaf` must put the slots that it makes in `slots`."""
+        made: dict[int, Any] = {}
+        lifted: set[int] = set()
+        reads = _Reads()
+
+        def noting(tree: Tree) -> Any:
+            with torch._C.DisableTorchFunction():
+                value = leaf(tree)
+            if id(value) not in lifted:
+                reads.ids.discard(id(value))
+            lifted.add(id(value))
+            return value
+
+        self.scope.leaf = noting
+        try:
+            with reads:
+                # The pickles in between fill in the user's modules.
+                self.objects, *_, self.modules = unpickle(data.data, self.scope, made)
+        finally:
+            self.scope.leaf = _nothing
+        tables = [table for each in self.modules for table in (each._parameters, each._buffers)]
+        movable = {id(tensor) for table in tables for tensor in table.values()} - reads.ids
+        for key, slot in self.slots.items():
+            (self.movable if id(slot.value) in movable else self.fixed)[key] = slot
+        for bundle in {slot.bundle for slot in self.fixed.values() if slot.bundle}:
+            bundle.settle()
+        self._copies = [(each, each.copy()) for each in self._containers(made.values(), lifted)]
+        self.instances = {
+            at: value
+            for at, value in made.items()
+            if mirror.is_python_object(value) and id(value) not in lifted
+        }
+
+    def start_from(self, inputs: object) -> None:
+        """Drops what fn left in dicts, lists and attributes, if it had other `inputs` then.
+
+        It may have derived that from the shared tensors, as a distribution does its `logits`.
+        """
+        before, self._inputs = self._inputs, inputs
+        for container, copy in self._copies if before not in (None, inputs) else ():
+            if not (container or copy):
+                continue
+            if isinstance(container, list):
+                container[:] = copy
+            elif len(container) != len(copy) or any(
+                map(operator.is_not, container.values(), copy.values())
+            ):
+                container.clear()
+                container.update(copy)
+
+    def _containers(self, made: Iterable[Any], lifted: set[int]) -> Iterator[Any]:
+        """Where fn may cache. A library's other objects are left alone: numba's hold its code."""
+        own = set(self.scope.mirrors.classes.values())
+        for value in made:
+            kind = type(value)
+            # A handle's value is not the program's, and keeps its state.
+            if id(value) in lifted or issubclass(kind, ModuleType):
+                continue
+            if kind in (dict, list, OrderedDict, defaultdict):
+                yield value
+            elif kind.__dictoffset__ and type(fields := getattr(value, "__dict__", None)) is dict:
+                holder = kind in own or issubclass(kind, _HOLDERS)
+                if holder or not lifted.isdisjoint(map(id, fields.values())):
+                    yield fields
+
+
+class Loans(list[tuple[Any, dict[str, Any]]]):
+    """The program's objects that a sample holds too, each with the state that was set aside.
+
+    fn finds one object, as in the loop, and what it does to that ends with the sample.
+    """
+
+    def lend(self, value: Any) -> Any:
+        self.append((value, _swap_state(value, {})))
+        return value
+
+    def take_back(self) -> None:
+        while self:
+            _swap_state(*self.pop())
+
+
+def _swap_state(value: Any, state: dict[str, Any]) -> dict[str, Any]:
+    before = {}
+    names = copyreg._slotnames(type(value))  # type: ignore[attr-defined]
+    for name in [*names, "__dict__"] if type(value).__dictoffset__ else names:
+        with contextlib.suppress(AttributeError):
+            before[name] = object.__getattribute__(value, name)
+            object.__delattr__(value, name)
+        if name in state or name == "__dict__":
+            object.__setattr__(value, name, state.get(name, {}))
+    return before
+
+
+def _nothing(leaf: Tree) -> None:
+    raise LookupError(f"{leaf} was asked for after its program had loaded")

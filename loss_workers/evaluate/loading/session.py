@@ -1,0 +1,248 @@
+"""What a worker has built for each trainer: programs, handles' values and kept graphs.
+
+Whatever is built from a part is filed under that part's id, and goes when the part is dropped.
+"""
+
+import functools
+import os
+import traceback
+from collections.abc import Callable, Collection
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from ....protocol import mirror, seeding, trees, work
+from ....protocol.machine.memory import Machine
+from ....protocol.trees import Tree
+from ....protocol.work import Constant, Places
+from ..tracebacks import Misuse, explain
+from .parts import Parts
+from .process import Process
+from .program import Loans, Program, unpickle
+from .slots import Bundle, Slot
+
+
+class Values:
+    """Resolves the leaves of a request's or a constant's trees.
+
+    `programs` has those that it may share with others; it adds any that it loads.
+    """
+
+    def __init__(
+        self,
+        session: "Session",
+        program: int | None,
+        places: Places,
+        programs: dict[int | None, list[Program]],
+    ) -> None:
+        self._session, self._source, self._places = session, program, places
+        self._programs = programs
+        self.program = Program(session.mirrors)
+        self.loaded: Any = None  # what has been built on these contents, for as long as they stay
+        self._bundles: list[int] | None = None
+        self._own: dict[str, Slot] = {}  # of the tensors outside the program
+        self._new = self._own  # where `leaf` puts the slots that it makes
+        self._mapped: dict[int, Bundle] = {}
+        self._files: dict[str, Any] = {}
+
+    @property
+    def slots(self) -> dict[str, Slot]:
+        return self.program.slots | self._own
+
+    def bind(self, bundles: list[int]) -> None:
+        """Takes those contents for the shared tensors."""
+        if bundles == self._bundles and self.program.user is self._places:
+            return
+        self._bundles, self._mapped, self.loaded = bundles, {}, None
+        self._new = self._own = {key: slot for key, slot in self._own.items() if self._fits(slot)}
+        known = self._programs.setdefault(self._source, [])
+        fitting = (each for each in known if all(map(self._fits, each.fixed.values())))
+        self.program = next(fitting, None) or self._load(known)
+        for key, slot in self.program.movable.items():
+            if not self._fits(slot):
+                slot.move(self._bundle(key), self._places[key])
+        self.program.user = self._places
+
+    def unbind(self) -> None:
+        self.program, self._bundles, self.loaded = Program(self._session.mirrors), None, None
+        self._new = self._own = {}
+        self._mapped = {}
+
+    def leaf(self, leaf: Tree, numpy: bool = False) -> Any:
+        tag = leaf[0]
+        if tag == trees.OBJECT:
+            return self.program.objects[leaf[1]]
+        if tag == work.LENT:
+            return self._session.loans.lend(self.program.instances[leaf[1]])
+        if tag == work.PART:
+            return self.fill(self._session.parts.value(leaf[1]), numpy)
+        if tag == work.HANDLE:
+            return self._session.handles[leaf[1]].value(numpy)
+        if tag == work.FILE:
+            if repr(leaf) not in self._files:
+                self._files[repr(leaf)] = _mapped_file(*leaf[1:])
+            return self._files[repr(leaf)]
+        key = leaf[1]
+        slot = self.program.slots.get(key) or self._new.get(key)
+        if slot is None:
+            slot = self._new[key] = Slot(leaf, self._bundle(key), self._places[key])
+        return slot.array if numpy else slot.value
+
+    def fill(self, tree: Tree, numpy: bool = False) -> Any:
+        if type(tree) is not list:
+            return tree
+        return trees.fill(tree, functools.partial(self.leaf, numpy=numpy))
+
+    def function(self, tree: Tree) -> Any:
+        return self._session.process.imported(tree) if type(tree) is str else self.fill(tree)
+
+    def _fits(self, slot: Slot) -> bool:
+        assert self._bundles is not None
+        place = self._places[slot.leaf[1]]
+        return slot.lies_at(self._bundles[place[0]], place)
+
+    def _bundle(self, key: str) -> Bundle:
+        """By position: two bundles with the same contents are one part, but two mappings."""
+        assert self._bundles is not None
+        position = self._places[key][0]
+        if position not in self._mapped:
+            self._mapped[position] = self._session.parts.map(self._bundles[position])
+        return self._mapped[position]
+
+    def _load(self, known: list[Program]) -> Program:
+        session = self._session
+        program = self.program = Program(session.mirrors)
+        if self._source is not None:
+            session.process.refuse_if_restricted()
+            # Loading writes to the mirrors, and may import what another program mirrors.
+            session.process.deactivate()
+            self._new = program.slots
+            try:
+                program.load(session.parts.window(self._source), self.leaf)
+            finally:
+                self._new = self._own
+        known.append(program)
+        return program
+
+
+def _mapped_file(path: str, inode: int, offset: int, dtype: str, shape: Any, order: Any) -> Any:
+    with open(path, "rb") as file:
+        if os.fstat(file.fileno()).st_ino != inode:
+            raise Misuse(f"{path} has been replaced since its memmap was given to fleet.share.")
+        return np.memmap(file, dtype, "r", offset, tuple(shape), order)
+
+
+class Handle:
+    """The value behind `fleet.share` or `fleet.per_worker`."""
+
+    def __init__(self, session: "Session", constant: Constant) -> None:
+        self._process, self._constant = session.process, constant
+        self._built: dict[bool, Any] = {}
+        self._values = Values(session, constant.program, constant.places, {})
+        inner = [session.handle(part) for part in constant.handles]
+        self._values.bind(constant.bundles)
+        self.program = self._values.program
+        # What a factory captures is its object's to write to.
+        self.constants: list[Bundle] = [bundle for each in inner for bundle in each.constants]
+        if constant.factory:
+            self._process.activate([self.program])
+            with self._process.settings.keeping(), seeding.restored():
+                # The last sample's seed may be another worker's too, or another run's.
+                seeding.seed_from_system()
+                factory = self._values.function(constant.tree)
+                made = None if isinstance(factory, ModuleType) else factory()
+            self._built = {False: made, True: made}
+        else:
+            self.value(False)
+            self.constants += {slot.bundle for slot in self._values.slots.values() if slot.bundle}
+
+    @property
+    def has_object(self) -> bool:
+        """Whether a factory made its value, whose end may then take any time."""
+        return self._constant.factory and not self._constant.initializer
+
+    def value(self, numpy: bool) -> Any:
+        if numpy not in self._built:
+            self._built[numpy] = self._values.fill(self._constant.tree, numpy)
+        return self._built[numpy]
+
+    def close(self) -> None:
+        if self.has_object:
+            self._process.activate([self.program])
+            try:
+                if callable(getattr(self._built[False], "close", None)):
+                    self._built[False].close()
+            except Exception:
+                traceback.print_exc()
+            # Its `__del__` may read the globals that are about to go.
+            self._built.clear()
+        self.program.scope.withdraw()
+
+
+class Session:
+    def __init__(self, process: Process, memory: Machine) -> None:
+        self.process, self.parts, self.mirrors = process, Parts(memory), mirror.Mirrors()
+        self.handles: dict[int, Handle] = {}
+        self.loans = Loans()
+        self.graphs: dict[int, dict[int, Any]] = {}
+        self._programs: dict[int | None, list[Program]] = {}
+        self._values: dict[int, Values] = {}
+        self.prepared: dict[int, Any] = {}  # by description
+
+    def values(self, description: int, program: int | None, places: Places) -> Values:
+        values = self._values[description] = Values(self, program, places, self._programs)
+        return values
+
+    def handle(self, part: int) -> Handle:
+        if part not in self.handles:
+            constant = Constant(*self.parts.value(part))
+            try:
+                self.handles[part] = Handle(self, constant)
+            except Exception as error:
+                if not constant.initializer:
+                    raise
+                raise Misuse(f"the fleet's initializer failed: {explain(error)}") from error
+        return self.handles[part]
+
+    def unpickle(self, data: bytes, leaf: Callable[[Tree], Any]) -> list[Any]:
+        self.process.refuse_if_restricted()
+        objects: list[Any] = unpickle(data, mirror.Scope(self.mirrors, leaf))[0]
+        return objects
+
+    def drop(self, parts: Collection[int]) -> None:
+        for part in parts:
+            self.graphs.pop(part, {}).clear()
+            self._values.pop(part, None)
+            self.prepared.pop(part, None)
+            if part in self.handles:
+                for values in self._values.values():
+                    values.loaded = None
+                self.handles.pop(part).close()
+                self.process.deactivate()
+            if part in self._programs:
+                self._withdraw(self._programs.pop(part))
+        if mapped := self.parts.mapped(parts):
+            self._let_go_of(mapped)
+        self.parts.drop(parts)
+
+    def _let_go_of(self, bundles: Collection[int]) -> None:
+        def views(slot: Slot) -> bool:
+            return slot.bundle is not None and slot.bundle.part in bundles
+
+        for values in self._values.values():
+            if any(map(views, values.slots.values())):
+                values.unbind()
+        for programs in self._programs.values():
+            stale = [each for each in programs if any(map(views, each.fixed.values()))]
+            programs[:] = [each for each in programs if each not in stale]
+            self._withdraw(stale)
+            for program in programs:
+                for slot in filter(views, program.movable.values()):
+                    slot.vacate()
+                    program.user = None
+
+    def _withdraw(self, programs: list[Program]) -> None:
+        for program in programs:
+            self.process.deactivate()
+            program.scope.withdraw()

@@ -1,0 +1,83 @@
+"""A worker's views of the shared tensors. Their memory is the machine's until `fn` writes to it."""
+
+import ctypes
+from typing import Any
+
+import numpy as np
+import torch
+
+from ....protocol.codec import Array
+from ....protocol.machine import system
+from ....protocol.machine.memory import SharedFile
+from ....protocol.tensors import to_tensor
+from ....protocol.trees import TENSOR, Tree
+
+
+class Bundle:
+    """A copy-on-write mapping of one part with shared tensors."""
+
+    def __init__(self, part: int, file: SharedFile, address: int, size: int) -> None:
+        self.part, self._file, self._address = part, file, address
+        self.array = file.copy_on_write(address, max(1, size))
+        self.baseline = file.window(address, len(self.array))
+        self.is_private = False  # so a write need not cause a page fault
+
+    def settle(self) -> None:
+        """Takes what loading has written, as a `__setstate__` may, for the start of each sample."""
+        if self.written():
+            self.baseline, self.is_private = self.array.copy(), True
+
+    def written(self) -> bool:
+        found = None if self.is_private else system.has_copied_pages(self.array)
+        return self.differs(0, len(self.array)) if found is None else found
+
+    def differs(self, offset: int, size: int) -> bool:
+        sides = (system.address_of(side) + offset for side in (self.array, self.baseline))
+        return bool(system.libc.memcmp(*map(ctypes.c_void_p, sides), ctypes.c_size_t(size)))
+
+    def restore(self) -> None:
+        if self.is_private:
+            self.array[:] = self.baseline
+        else:
+            self._file.copy_on_write(self._address, len(self.array), self.array)
+
+
+class Slot:
+    """One shared tensor or array. `place` is as in `work.Places`."""
+
+    __slots__ = ("array", "bundle", "is_parameter", "is_tensor", "leaf", "offset", "value")
+
+    def __init__(self, leaf: Tree, bundle: Bundle, place: list[Any]) -> None:
+        self.leaf, self.is_tensor = leaf, leaf[0] == TENSOR
+        self.is_parameter = self.is_tensor and (leaf[3] or leaf[4])
+        self.bundle: Bundle | None
+        self.array: Array
+        self._view(bundle, place)
+        self.value: Any = self.array
+        if self.is_tensor:
+            tensor = to_tensor(self.array, leaf[2])
+            wrap = torch.nn.Parameter if leaf[3] else torch.Tensor.requires_grad_
+            self.value = wrap(tensor, leaf[4])
+
+    def lies_at(self, part: int, place: list[Any]) -> bool:
+        return self.bundle is not None and (self.bundle.part, self.offset) == (part, place[1])
+
+    def move(self, bundle: Bundle, place: list[Any]) -> None:
+        """Gives the same tensor other contents. Views of the old ones, in kept graphs, stay."""
+        self._view(bundle, place)
+        self.reset()
+
+    def reset(self) -> None:
+        if self.is_tensor:
+            self.value.data = to_tensor(self.array, self.leaf[2])
+
+    def vacate(self) -> None:
+        self.bundle, self.array = None, np.empty(0, self.array.dtype)
+        self.reset()
+
+    def _view(self, bundle: Bundle, place: list[Any]) -> None:
+        _, self.offset, dtype, shape = place
+        self.bundle = bundle
+        array: Array = np.ndarray(shape, dtype, bundle.array, self.offset)
+        # An array in Fortran's order has travelled as its transpose.
+        self.array = array.T if not self.is_tensor and self.leaf[4] else array

@@ -1,0 +1,1 @@
+"""What lossfleet uses of the machine that it runs on: cores, memory and processes."""

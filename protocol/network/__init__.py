@@ -1,0 +1,1 @@
+"""Addresses, keys and sockets: how a trainer and a node reach and trust each other."""

@@ -1,0 +1,149 @@
+"""How a node and its workers talk. It loads no torch.
+
+A ticket goes down the worker's own pipe, and a report comes back on the pipe that all share. The
+rest lies in shared memory: each chunk's manifest, and each worker's board. Records that a worker
+writes go to a file of its own, which the node empties before the next ticket.
+"""
+
+import array
+import os
+import struct
+from typing import Any, NamedTuple
+
+from .codec import Array
+
+# A trainer's number, above the id that it gave a part, makes that id unique on the node.
+PART_BITS = 40
+
+# Each is written at once, and no system promises that of more than 512 bytes.
+REPORT = struct.Struct("<6q2d")
+_FIELDS = 8  # of a Ticket, before its drops
+MOST_DROPS = 512 // 8 - _FIELDS
+
+
+class Ticket(NamedTuple):
+    """Run units `start` to `stop`, if there is a manifest; and let go of some parts."""
+
+    number: int
+    chunk: int
+    manifest_at: int
+    manifest_size: int
+    start: int
+    stop: int
+    sum_at: int
+    one_by_one: int  # if not 0, even where the request would run them together
+    drops: tuple[int, ...]
+
+    def pack(self) -> bytes:
+        return array.array("q", self[:-1] + self.drops).tobytes()
+
+    @classmethod
+    def unpack(cls, data: bytes) -> "Ticket":
+        numbers = memoryview(data).cast("q").tolist()
+        return cls._make((*numbers[:_FIELDS], numbers[_FIELDS:]))
+
+
+class Manifest(NamedTuple):
+    """Where a chunk lies in shared memory. It is only integers, which are quick to read."""
+
+    trainer: int
+    start: int
+    stop: int
+    results: list[int]  # address and size
+    body: list[int]  # as in the message
+    inputs: list[int]  # the address and size of each
+    parts: list[int]  # the id, address and size of each
+
+    def pack(self) -> list[int]:
+        lengths = len(self.body), len(self.inputs)
+        return [*self[:3], *self.results, *lengths, *self.body, *self.inputs, *self.parts]
+
+    @classmethod
+    def unpack(cls, numbers: list[int]) -> "Manifest":
+        inputs = 7 + numbers[5]
+        parts = inputs + numbers[6]
+        lists = numbers[3:5], numbers[7:inputs], numbers[inputs:parts], numbers[parts:]
+        return cls._make((*numbers[:3], *lists))
+
+
+# What a report says.
+READY = 1
+FINISHED = 2
+RETURNED = 3  # the ticket's group was not run: the worker had to close a `per_worker` object
+EXHAUSTED = 4  # finished, but the worker ran out of memory, and should be replaced
+FORKED, EXITED, STOPPED, CONTINUED = 5, 6, 7, 8  # from the template
+
+
+class Report(NamedTuple):
+    event: int
+    worker: int
+    number: int = 0  # of the ticket; or a process id, or an exit code
+    ran: int = 0
+    recorded: int = 0  # bytes in the worker's file
+    failed_at: int = -1  # the unit whose failure ends the request
+    seconds: float = 0.0
+    squares: float = 0.0
+
+
+def read_mailbox(descriptor: int, into: Array) -> None:
+    filled = 0
+    while filled < len(into) and (size := os.preadv(descriptor, [into[filled:].data], filled)):
+        filled += size
+
+
+# What a worker does when it is in no sample.
+LOADING, CLOSING = -1, -2
+SEVERAL = -3  # samples that run together, of which none can be blamed
+
+_TICKET, _DOING, _LIMIT, _STEP, _CANCELLED, _TERMINATED = range(6)
+
+
+class Dismissed(BaseException):
+    """Raised in whatever a worker does when its fleet closes."""
+
+
+class Board:
+    """What one worker does now.
+
+    The node needs no help from the worker to read it, so it can blame one sample even when that
+    sample crashed the process or holds the GIL.
+    """
+
+    SIZE = 64
+
+    def __init__(self, block: Array) -> None:
+        self._cells: Any = block.data.cast("d")
+
+    # The worker writes these.
+
+    def take(self, ticket: int) -> None:
+        self.begin(LOADING, 0.0)
+        self._cells[_TICKET] = ticket
+
+    def begin(self, doing: int, limit: float) -> bool:
+        """`doing` is a unit, or what stands for none. `limit` is in seconds, or 0.
+
+        Returns whether the ticket has been cancelled.
+        """
+        cells = self._cells
+        cells[_STEP] += 1
+        cells[_DOING], cells[_LIMIT] = doing, limit
+        return cells[_CANCELLED] == cells[_TICKET]  # type: ignore[no-any-return]
+
+    @property
+    def terminated(self) -> float:
+        """When the node last got SIGTERM, by `time.monotonic`."""
+        return float(self._cells[_TERMINATED])
+
+    # The node uses these.
+
+    def cancel(self, ticket: int) -> None:
+        self._cells[_CANCELLED] = ticket
+
+    def note_termination(self, now: float) -> None:
+        self._cells[_TERMINATED] = now
+
+    def read(self) -> tuple[int, int, float, int]:
+        """The last ticket taken, what the worker does, its limit, and a count of its steps."""
+        ticket, doing, limit, step = self._cells[:_CANCELLED].tolist()
+        return int(ticket), int(doing), limit, int(step)
