@@ -2,22 +2,28 @@ PYTHON ?= python3
 VENV ?= .venv
 TORCH ?= 2.13.0
 BIN := $(VENV)/bin
+# How many processes run tests.
+JOBS ?= auto
+PYTEST := $(BIN)/python -m pytest -n $(JOBS) --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo test test-core test-oldest lint docs bench gpu soak
+.PHONY: demo test test-core test-integration test-oldest lint docs bench gpu soak
 
 demo: $(VENV)/.has-examples
 	$(BIN)/python examples/forecast.py
 	$(BIN)/python examples/smoothing.py
 
 test: $(VENV)/.has-dev
-	$(BIN)/python -m pytest
+	$(PYTEST) -m "not integration"
 
 test-core: $(VENV)/.has-dev
-	$(BIN)/python -m pytest -m "not slow"
+	$(PYTEST) -m "not integration and not slow"
+
+test-integration: $(VENV)/.has-dev
+	$(PYTEST) -m integration
 
 # The oldest torch on the newest Python that the package declares.
 test-oldest:
-	$(MAKE) test PYTHON=$(or $(NEWEST_PYTHON),python3.13) VENV=.venv-oldest TORCH=2.11.0
+	$(MAKE) test test-integration PYTHON=$(or $(NEWEST_PYTHON),python3.13) VENV=.venv-oldest TORCH=2.11.0
 
 lint: $(VENV)/.has-dev
 	$(BIN)/ruff check .

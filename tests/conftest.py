@@ -1,9 +1,11 @@
 """Fleets that the whole run shares, since each costs an import of torch."""
 
 import compileall
+import gc
 import signal
 from pathlib import Path
 
+import loky
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
@@ -26,6 +28,37 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 # Under PYTHONDONTWRITEBYTECODE, each of the run's many processes would compile the source again.
 for side in ("gpu_side", "loss_workers", "protocol"):
     compileall.compile_dir(Path(__file__).parents[1] / side, quiet=2)
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    """One more than the cores, since many tests only wait. Each has its own fleets to start."""
+    return min(loky.cpu_count() + 1, 8)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection_modifyitems(config, items):
+    """In a parallel run, long files start first, so that none is left to run alone at the end."""
+
+    def length(item):
+        limit = item.get_closest_marker("timeout")
+        return limit.args[0] if limit else 0, bool(item.get_closest_marker("slow"))
+
+    yield
+    if hasattr(config, "workerinput"):
+        longest = {item.path: length(item) for item in sorted(items, key=length)}
+        items.sort(key=lambda item: (longest[item.path], item.path), reverse=True)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Imports make a million lasting objects, which each garbage collection would go through."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -12,7 +12,7 @@ permissions:
 jobs:
   linux:
     runs-on: ubuntu-24.04
-    timeout-minutes: 60
+    timeout-minutes: 30
     env:
       # Its build of torch, 2.x.y+cpu, is preferred to the one with CUDA.
       PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
@@ -49,4 +49,4 @@ jobs:
           environment-name: lossfleet
           create-args: --channel=conda-forge python=3.13 pip pytorch-cpu
       - run: pip install ".[dev]"
-      - run: python -m pytest -m "not slow"
+      - run: python -m pytest -n auto --dist loadfile -m "not integration and not slow"

@@ -16,7 +16,7 @@ from torch.testing import assert_close
 import lossfleet
 from lossfleet.protocol.machine.cores import default_workers
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.integration
 
 RANKS = 2
 

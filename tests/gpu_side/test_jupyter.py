@@ -7,7 +7,7 @@ import pytest
 from jupyter_client import KernelManager
 from mishaps import running, until
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.integration
 
 
 class Notebook:

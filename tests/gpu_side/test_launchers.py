@@ -18,6 +18,8 @@ import lossfleet
 
 ROOT = Path(__file__).parents[2]
 
+pytestmark = pytest.mark.integration
+
 
 def test_compose_accepts_the_file():
     if not (compose := shutil.which("docker-compose")):
@@ -68,7 +70,6 @@ def test_the_compose_services_train_the_demo(tmp_path):
     assert (tmp_path / workers["volumes"][0].partition("/home/lossfleet/")[2] / "key").exists()
 
 
-@pytest.mark.slow
 def test_the_gpu_trainer_fails_without_a_gpu(tmp_path):
     services = yaml.safe_load((ROOT / "docker-compose.yml").read_text())["services"]
     _, script, *options = services["trainer-gpu"]["command"]

@@ -41,7 +41,7 @@ def command(module: str, *args: object, **environment: str) -> subprocess.Comple
     )
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 @pytest.mark.timeout(400)
 def test_quick_run_covers_every_workload_and_draws_the_chart(load: Load, tmp_path: Path) -> None:
     results, chart = tmp_path / "results.json", tmp_path / "chart.png"
@@ -61,7 +61,7 @@ def test_quick_run_covers_every_workload_and_draws_the_chart(load: Load, tmp_pat
     assert chart.read_bytes().startswith(b"\x89PNG")
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 def test_ray_and_dask_are_left_out_without_a_namespace(tmp_path: Path) -> None:
     results = tmp_path / "results.json"
     flags = ["--quick", "--contenders", "loop,ray,dask", "--json", results]

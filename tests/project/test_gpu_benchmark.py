@@ -18,7 +18,7 @@ def test_the_fleet_is_timed_beside_both_loops(accelerator, local, monkeypatch):
     assert all(figure.value > 0 for figure in result.figures)
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 @pytest.mark.parametrize("command", ["pytest --accelerator=cuda", "benchmarks.gpu"])
 def test_without_a_gpu_each_step_says_so_and_fails(command):
     hidden = {**os.environ, "CUDA_VISIBLE_DEVICES": ""}

@@ -99,7 +99,7 @@ def wheel(repository, tmp_path_factory):
     return next(folder.glob("*.whl"))
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 def test_the_wheel_holds_lossfleet_and_nothing_else(wheel, repository):
     names = [name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name]
     sources = {
@@ -111,7 +111,7 @@ def test_the_wheel_holds_lossfleet_and_nothing_else(wheel, repository):
     assert sorted(names) == sorted(f"lossfleet/{name}" for name in expected)
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 @pytest.mark.parametrize("links", [True, False], ids=["links", "no links"])
 def test_an_editable_install_follows_the_checkout(links, repository, tmp_path):
     # Beside a folder of the package's name, which must not be taken for it.
@@ -133,7 +133,7 @@ def test_windows_is_told_to_use_wsl():
     assert "ImportError: lossfleet needs WSL" in done.stderr
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 @pytest.mark.parametrize("source", ["wheel", "git", "zip", "no links"])
 def test_an_install_trains_from_an_unguarded_script_beside_a_protocol_py(
     source, wheel, repository, tmp_path
@@ -158,7 +158,7 @@ def test_an_install_trains_from_an_unguarded_script_beside_a_protocol_py(
     assert done.stderr == ""
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 def test_a_python_without_memfd_create_runs_a_fleet():
     script = (
         "import os; vars(os).pop('memfd_create', None); import torch, lossfleet; "
@@ -167,7 +167,7 @@ def test_a_python_without_memfd_create_runs_a_fleet():
     assert run(sys.executable, "-c", script).stdout == "100000.0\n"
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 @pytest.mark.timeout(600)
 @pytest.mark.skipif(not shutil.which("micromamba"), reason="needs micromamba")
 def test_the_first_example_runs_under_conda_forges_python(wheel, tmp_path):

@@ -7,7 +7,7 @@ import sys
 import pytest
 from cluster import isolated, own_names
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.integration
 
 PRELUDE = """
 import os, loky, torch
