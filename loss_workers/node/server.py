@@ -18,7 +18,7 @@ import zmq
 from ...protocol import messages
 from ...protocol.errors import FleetError, ProtocolError
 from ...protocol.machine.memory import NODE, TRAINER, Arena, SharedFile
-from ...protocol.messages import Awaited, Chunk, Hello, Message, Refused, Roster
+from ...protocol.messages import Awaited, Chunk, Hello, Message, Roster
 from ...protocol.network import addresses, sockets
 from ...protocol.network.addresses import Address
 from ...protocol.network.connection import LANES, SESSION_NAME_BYTES
@@ -181,10 +181,8 @@ class Node:
                 raise ProtocolError("this trainer has not said hello, or was taken for dead")
             else:
                 self._service.receive(trainer, message, route, now)
-        except (ProtocolError, MemoryError, LookupError) as error:
-            # The trainer then starts afresh, and the others are not affected.
-            log.warning("refused a message: %s", error)
-            self._reply(route, Refused(str(error)))
+        except (ProtocolError, MemoryError) as error:
+            self._service.reject(route, error)
 
     def _note_restart(self, lost: Lost) -> None:
         """Before the reply that tells of its chunk, so that the trainer's counts agree."""

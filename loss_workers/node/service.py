@@ -121,6 +121,11 @@ class Service:
         else:
             trainer.released.append(message.id)
 
+    def reject(self, route: bytes, cause: Exception) -> None:
+        """A message cannot be used. Its trainer starts afresh, and the others are not affected."""
+        log.warning("refused a message: %s", cause)
+        self._reply(route, Refused(str(cause)))
+
     def hear(self, news: Report | Lost, now: float) -> None:
         if isinstance(news, Lost):
             self._on_lost(news, now)
@@ -141,7 +146,7 @@ class Service:
                 and (worker.drops_are_old or not patient)
             ):
                 del self.dealer.idle[number]
-                self._send(number, 0, 0, 0, 0, 0, NOWHERE, 0)
+                self._send_drops(number)
             worker.drops_are_old = bool(worker.drops)
         for trainer in self.trainers:
             if trainer.released:
@@ -175,11 +180,16 @@ class Service:
                     trainer.early.append(chunk)
             except MemoryError as error:
                 self.refuse(trainer, chunk.message, chunk.route, error)
+            except ProtocolError as error:
+                self.reject(chunk.route, error)
 
     def _start(self, trainer: Trainer, chunk: Chunk, now: float) -> None:
         message, homes = chunk.message, list[tuple[int, int, int]]()
         if message.follows:
-            inputs, homes = trainer.parts[message.graphs].kept[message.follows]
+            graphs = trainer.parts.get(message.graphs)
+            if not graphs or message.follows not in graphs.kept:
+                raise ProtocolError("a chunk follows one that this node does not have")
+            inputs, homes = graphs.kept[message.follows]
             chunk.inputs = inputs + chunk.inputs
         parts = [trainer.parts[number] for number in message.needs]
         chunk.publish(trainer.number, parts, next(self._numbers))
@@ -227,7 +237,12 @@ class Service:
             self.counts["compute_seconds"] += report.seconds
             timing = report.ran, report.seconds, report.squares
             dealer.group_finished(number, timing, report.failed_at, now)
-        if report.event != tickets.EXHAUSTED:
+        if report.event == tickets.EXHAUSTED:
+            return
+        if len(worker.drops) > MOST_DROPS:
+            # Tickets for groups cannot keep up, and the parts' memory would pile up.
+            self._send_drops(number)
+        else:
             dealer.worker_free(number)
 
     def _on_lost(self, lost: Lost, now: float) -> None:
@@ -302,6 +317,9 @@ class Service:
                 part.holders.add(worker)
         fields = *chunk.manifest.place, group.start, group.stop, chunk.sum_for(group)
         self._send(worker, chunk.number, *fields, group.start in chunk.one_by_one)
+
+    def _send_drops(self, number: int) -> None:
+        self._send(number, 0, 0, 0, 0, 0, NOWHERE, 0)
 
     def _send(self, number: int, *fields: int) -> None:
         worker, drops = self._workers[number], tuple[int, ...]()
