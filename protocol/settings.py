@@ -171,6 +171,13 @@ TABLE = {
         lambda _: {k: v for k, v in os.environ.items() if k not in NODES_OWN},
         local=True,
     ),
+    # A Manager admits only the processes that have its owner's key, as a Pool's workers do.
+    "manager key": Setting(
+        "multiprocessing",
+        lambda module: {"key": bytes(module.current_process().authkey)},
+        lambda module, _, key: setattr(module.current_process(), "authkey", key),
+        local=True,
+    ),
 }
 
 

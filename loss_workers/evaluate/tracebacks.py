@@ -1,5 +1,6 @@
 """How a worker words a sample's failure."""
 
+import subprocess
 import traceback
 from typing import Any
 
@@ -7,6 +8,8 @@ from ...protocol.work import WORKER_HAS, versions
 
 _PACKAGE = __name__.partition(".")[0] + "."
 _LONGEST = 20_000
+_LONGEST_OUTPUT = 2000  # characters, from the end of what a program wrote to one stream
+_FAILED_PROGRAMS = (subprocess.CalledProcessError, subprocess.TimeoutExpired)
 _NO_GPU = (
     "Workers see no GPU, and fn's tensors are on the CPU. Inside fn, use x.device in place of "
     'a device such as "cuda"; the results go back to the inputs\' device.'
@@ -32,6 +35,7 @@ def explain(error: BaseException) -> str:
         text = f"{text[: _LONGEST // 2]}\n[...]\n{text[-_LONGEST // 2 :]}"
     if "'_OpNamespace'" in text:
         text += f"\n{_NO_OPERATOR}"
+    text += _program_output(error)
     if frames is None:
         return text
     summary = traceback.format_exception_only(error)[0].strip()[:500]
@@ -39,6 +43,24 @@ def explain(error: BaseException) -> str:
     if "in _lazy_init" in text or "on the same device" in summary:
         summary += f"\n{_NO_GPU}"
     return f"{summary}\n\nOn the worker:\n{text}"
+
+
+def _program_output(error: BaseException) -> str:
+    """The end of what a failed subprocess wrote, which its error holds but does not show."""
+    chain = [error]
+    while not isinstance(failed := chain[-1], _FAILED_PROGRAMS):
+        earlier = failed.__cause__ or failed.__context__
+        if earlier is None or earlier in chain:
+            return ""
+        chain.append(earlier)
+    text = ""
+    for stream, captured in (("stdout", failed.stdout), ("stderr", failed.stderr)):
+        if isinstance(captured, bytes):
+            captured = captured[-4 * _LONGEST_OUTPUT :].decode(errors="replace")
+        if output := str(captured or "").rstrip():
+            cut = "[...]" if len(output) > _LONGEST_OUTPUT else ""
+            text += f"\n\nThe program's {stream}:\n{cut}{output[-_LONGEST_OUTPUT:]}"
+    return text
 
 
 def type_name(error: BaseException) -> str | None:

@@ -8,6 +8,8 @@ import os
 import signal
 import sys
 import time
+import types
+from multiprocessing import shared_memory
 
 import torch
 
@@ -33,6 +35,7 @@ def work(setup: Setup, fork: Fork) -> None:
         faulthandler.enable(all_threads=False)
     torch.set_num_threads(setup.threads)
     seeding.seed_from_system()
+    _leave_shared_memory_linked()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(line_buffering=True)
     trainer = None if setup.trainer_memory is None else SharedFile(setup.trainer_memory, TRAINER)
@@ -58,6 +61,20 @@ def _serve(setup: Setup, fork: Fork, evaluator: Evaluator) -> None:
         report = evaluator.run(Ticket.unpack(data))
         _flush()
         os.write(setup.reports, REPORT.pack(*report))
+
+
+def _leave_shared_memory_linked() -> None:
+    """A `SharedMemory` block outlives the worker that opened it, as it does a Pool's worker.
+
+    Python would start a tracker for this process, which unlinks all such blocks when it exits.
+    """
+
+    def ignore(name: str, kind: str) -> None:
+        pass
+
+    vars(shared_memory)["resource_tracker"] = types.SimpleNamespace(
+        register=ignore, unregister=ignore
+    )
 
 
 def _handle_termination(board: Board) -> None:
