@@ -7,10 +7,11 @@ import os
 import time
 import weakref
 from collections.abc import Callable, Hashable
-from concurrent.futures import CancelledError, ThreadPoolExecutor
+from concurrent.futures import CancelledError
 from typing import Any, Protocol
 
 from ...protocol.errors import FleetError, SampleError
+from ...protocol.machine.threads import JobThread
 from ...protocol.messages import Chunk
 from ...protocol.work import TASK
 from ..inputs import user_warnings
@@ -51,7 +52,7 @@ class Client:
         self.store, self.statistics, self.pool = driver.store, driver.statistics, driver.pool
         self._driver, self._retries, self._pid = driver, retries, os.getpid()
         self._histories: dict[Hashable, History] = {}
-        self._stager = ThreadPoolExecutor(1, "lossfleet-staging")
+        self._stager = JobThread("lossfleet-staging")
         self.at_close: list[Callable[[], object]] = [driver.close, self._histories.clear]
         self.close = weakref.finalize(self, _close, self._pid, self.at_close)
 
@@ -80,7 +81,7 @@ class Client:
 
     def start(self, request: Request, wait_for_device: bool) -> None:
         if request.snapshots[-1].in_transit and not (wait_for_device or self._driver.in_place):
-            self._stager.submit(self._start_late, request)
+            self._stager.submit(functools.partial(self._start_late, request))
         else:
             self._start(request)
 

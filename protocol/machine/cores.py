@@ -4,9 +4,10 @@ import contextlib
 import multiprocessing
 import os
 import re
-from concurrent.futures import ThreadPoolExecutor
 
 import psutil
+
+from .threads import JobThread
 
 
 def default_workers(threads: int) -> int:
@@ -15,11 +16,14 @@ def default_workers(threads: int) -> int:
 
     found = _trainers()
     ranks = max(len(found), int(os.environ.get("LOCAL_WORLD_SIZE") or 1))
+
+    def count_together() -> int:
+        _use_cores_of(found)
+        return int(cpu_count())
+
     # Ranks that are bound to cores of their own divide what they have together. Affinity belongs
     # to a thread, so a new one can count that, within the quota, and leave this one as it is.
-    with ThreadPoolExecutor(1) as thread:
-        thread.submit(_use_cores_of, found).result()
-        together = thread.submit(cpu_count).result()
+    together = JobThread("lossfleet-cores").submit(count_together).result()
     share: int = min(cpu_count(), together // ranks)
     return max(1, share // threads)
 

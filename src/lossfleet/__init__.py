@@ -1,5 +1,7 @@
 """Per-sample PyTorch losses, layers and tasks on a fleet of CPU workers, with gradients."""
 
+# loky, which counts cores, needs this module. It cannot be imported once the main thread has ended.
+import concurrent.futures.process  # noqa: F401
 import importlib
 import os
 import sys
