@@ -19,6 +19,7 @@ from ..protocol.machine import system
 from ..protocol.machine.cores import default_workers
 from ..protocol.network import addresses, keys
 from ..protocol.work import IMPORT_NAME
+from .processes.orders import WorkerOptions
 
 _KEY_FILE = click.option(
     "--key-file",
@@ -90,7 +91,7 @@ def serve(
             keys.create(path)
     signals: list[int] = []
     count = workers or default_workers(threads)
-    node = Node((address, keys.read(path)), count, threads, only or None)
+    node = Node((address, keys.read(path)), WorkerOptions(count, threads, list(only) or None))
     with contextlib.closing(node):
         node.handle_signals([signal.SIGTERM, signal.SIGINT], signals)
         line = f"lossfleet node listening on {node.address} with {count} worker{'s' * (count > 1)}"

@@ -102,6 +102,15 @@ class Dismissed(BaseException):
     """Raised in whatever a worker does when its fleet closes."""
 
 
+class BoardState(NamedTuple):
+    """What a worker's board says at one moment."""
+
+    ticket: int  # the last one that it took
+    doing: int  # a unit, or LOADING, CLOSING or SEVERAL
+    limit: float  # the seconds that it may take over that, or 0
+    step: int  # grows whenever it begins something
+
+
 class Board:
     """What one worker does now.
 
@@ -143,7 +152,6 @@ class Board:
     def note_termination(self, now: float) -> None:
         self._cells[_TERMINATED] = now
 
-    def read(self) -> tuple[int, int, float, int]:
-        """The last ticket taken, what the worker does, its limit, and a count of its steps."""
+    def read(self) -> BoardState:
         ticket, doing, limit, step = self._cells[:_CANCELLED].tolist()
-        return int(ticket), int(doing), limit, int(step)
+        return BoardState(int(ticket), int(doing), limit, int(step))

@@ -11,6 +11,7 @@ import zmq
 
 from ...protocol.errors import FleetError
 from ...protocol.machine import system
+from ..processes.orders import WorkerOptions
 from .server import Node
 
 
@@ -23,8 +24,9 @@ def main(socket: str, trainer: int, memory: int, causes: int, workers: int, thre
     for descriptor in (memory, causes):
         os.set_inheritable(descriptor, False)
     signals: list[int] = []
+    options = WorkerOptions(workers, threads)
     try:
-        with contextlib.closing(Node((Path(socket), memory), workers, threads)) as node:
+        with contextlib.closing(Node((Path(socket), memory), options)) as node:
             node.handle_signals([signal.SIGHUP], signals)
             while not signals and os.getppid() == trainer:
                 node.step()

@@ -24,7 +24,9 @@ from ...protocol.network.addresses import Address
 from ...protocol.network.connection import LANES, SESSION_NAME_BYTES
 from ...protocol.network.keys import Key
 from ...protocol.tickets import CLOSING, LOADING
-from ..processes.crew import Crew, Lost
+from ..processes.crew import Crew
+from ..processes.orders import WorkerOptions
+from ..processes.tracked_worker import WorkerLost
 from .chunks import Memory
 from .service import Service, Trainer
 
@@ -38,16 +40,17 @@ _DOINGS = {LOADING: messages.FOR_LOADING, CLOSING: messages.FOR_A_WORKER}
 
 
 class Node:
-    """It listens on an encrypted port; or on a path, with a local trainer's memory."""
+    """A node's process: its sockets, its workers, and the service between them.
+
+    `listen` is an address and the key that encrypts it; or a socket's path, and the descriptor of
+    a local trainer's memory.
+    """
 
     def __init__(
-        self,
-        listen: tuple[Address, Key] | tuple[Path, int],
-        workers: int,
-        threads: int,
-        only: Collection[str] | None = None,
+        self, listen: tuple[Address, Key] | tuple[Path, int], workers: WorkerOptions
     ) -> None:
-        self._size, self._restricted, self._name = workers, only is not None, secrets.token_hex(8)
+        self._size, self._restricted = workers.size, workers.only is not None
+        self._name = secrets.token_hex(8)
         where, access = listen
         self._key = access if isinstance(access, Key) else None
         shared = None if isinstance(access, Key) else access
@@ -64,8 +67,8 @@ class Node:
         self._poller.register(self._zap, zmq.POLLIN)
         self._poller.register(self._port, zmq.POLLIN)
         self._memory = Memory(Arena(NODE), None if shared is None else SharedFile(shared, TRAINER))
-        self._crew = Crew(self._poller, self._memory.arena, workers, threads, only, shared)
-        self._service = Service(self._memory, self._crew, workers, self._reply)
+        self._crew = Crew(self._poller, self._memory.arena, workers, shared)
+        self._service = Service(self._memory, self._crew, workers.size, self._reply)
         self._trainers: dict[bytes, Trainer] = {}
         self._lost: set[int] = set()
         self._began = self._ticked = self._watched = time.monotonic()
@@ -107,7 +110,7 @@ class Node:
             for route, *frames in sockets.waiting(self._port):
                 self._from_trainer(route.bytes, frames, now)
         for news in self._crew.events(readable):
-            if type(news) is Lost:
+            if type(news) is WorkerLost:
                 self._note_restart(news)
             service.hear(news, now)
         if self._key and self._zap in readable:
@@ -184,7 +187,7 @@ class Node:
         except (ProtocolError, MemoryError) as error:
             self._service.reject(route, error)
 
-    def _note_restart(self, lost: Lost) -> None:
+    def _note_restart(self, lost: WorkerLost) -> None:
         """Before the reply that tells of its chunk, so that the trainer's counts agree."""
         if lost.worker not in self._lost:
             log.warning("restarting a worker: %s", lost.cause)

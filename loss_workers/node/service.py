@@ -13,7 +13,7 @@ from ...protocol import messages, tickets
 from ...protocol.errors import ProtocolError
 from ...protocol.messages import NOWHERE, TIMEOUT, UNLOADABLE, Begun, Cancel, Drop, Message, Refused
 from ...protocol.tickets import MOST_DROPS, PART_BITS, Report, Ticket
-from ..processes.crew import Lost
+from ..processes.tracked_worker import WorkerLost
 from .chunks import Chunk, Memory, Part
 from .dealer import Abort, Dealer, Finish, Group, Turns, Undo
 
@@ -126,8 +126,8 @@ class Service:
         log.warning("refused a message: %s", cause)
         self._reply(route, Refused(str(cause)))
 
-    def hear(self, news: Report | Lost, now: float) -> None:
-        if isinstance(news, Lost):
+    def hear(self, news: Report | WorkerLost, now: float) -> None:
+        if isinstance(news, WorkerLost):
             self._on_lost(news, now)
         else:
             self._on_report(news, now)
@@ -245,7 +245,7 @@ class Service:
         else:
             dealer.worker_free(number)
 
-    def _on_lost(self, lost: Lost, now: float) -> None:
+    def _on_lost(self, lost: WorkerLost, now: float) -> None:
         number, fault, cause = lost.worker, lost.fault, lost.cause
         if not (worker := self._workers[number]).retired:
             worker.retired = True

@@ -2,7 +2,7 @@
 
 import socket
 import struct
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 _ORDER = struct.Struct("<4q")
 _FORK, _KILL = range(2)
@@ -11,36 +11,57 @@ _FORK, _KILL = range(2)
 FAREWELL_SECONDS = 3.0
 
 
-class Setup(NamedTuple):
-    """What it is started with. The fields from `orders` on are inherited descriptors."""
+class WorkerOptions(NamedTuple):
+    """The user's choices for a node's workers."""
 
-    workers: int
+    size: int  # how many
     threads: int
-    only: list[str] | None
-    node: int
+    only: list[str] | None = None  # the names that they may run; None for any code
+
+
+class Setup(NamedTuple):
+    """What a template is started with."""
+
+    options: WorkerOptions
+    node_pid: int
+    # Descriptors that it inherits.
     orders: int
     reports: int
     memory: int
     trainer_memory: int | None
 
+    @classmethod
+    def from_json(cls, fields: list[Any]) -> "Setup":
+        options, *rest = fields
+        return cls(WorkerOptions(*options), *rest)
+
+    @property
+    def descriptors(self) -> list[int]:
+        inherited = self.orders, self.reports, self.memory, self.trainer_memory
+        return [each for each in inherited if each is not None]
+
 
 class Fork(NamedTuple):
-    """A replacement has its predecessor's `seat`. `tickets` and `mailbox` are descriptors."""
+    """The order for a new worker."""
 
     worker: int
-    seat: int
-    board: int
+    seat: int  # a replacement has its predecessor's
+    board: int  # an address in the node's memory
+    # Descriptors.
     tickets: int
     mailbox: int
 
 
 class Kill(NamedTuple):
+    """The order to kill a worker, with the processes that it started."""
+
     worker: int
 
 
 def send(channel: socket.socket, order: Fork | Kill) -> None:
     if isinstance(order, Fork):
-        socket.send_fds(channel, [_ORDER.pack(_FORK, *order[:3])], order[3:])
+        data = _ORDER.pack(_FORK, order.worker, order.seat, order.board)
+        socket.send_fds(channel, [data], [order.tickets, order.mailbox])
     else:
         channel.sendall(_ORDER.pack(_KILL, order.worker, 0, 0))
 

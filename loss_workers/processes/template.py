@@ -27,6 +27,8 @@ _WORKER = f"{__package__}.worker"
 
 
 class _Template:
+    """The template's loop. It waits for the node's orders, and for news of its children."""
+
     def __init__(self, setup: Setup, channel: socket.socket) -> None:
         self._setup, self._channel = setup, channel
         self._workers: dict[int, int] = {}  # by process id
@@ -54,6 +56,7 @@ class _Template:
                     self._end([pid for pid, each in self._workers.items() if each == order.worker])
 
     def dismiss(self) -> None:
+        """Asks the workers to close their objects and exit, then kills those that have not."""
         for pid in self._workers:
             os.kill(pid, signal.SIGHUP)
         deadline = time.monotonic() + FAREWELL_SECONDS
@@ -102,7 +105,7 @@ class _Template:
             child_processes.end_families(pids, self._workers.keys() - pids)
 
     def _reap(self) -> None:
-        """Adopted orphans are only buried."""
+        """Reports the workers that have died, stopped or gone on. Orphans are only waited for."""
         dead = {}
         with contextlib.suppress(ChildProcessError):
             while (news := os.waitpid(-1, os.WNOHANG | os.WUNTRACED | os.WCONTINUED))[0]:
@@ -149,11 +152,10 @@ def _in_a_folder() -> Iterator[None]:
 
 def main(fields: list[Any]) -> NoReturn:
     system.fill_standard_descriptors()
-    setup = Setup(*fields)
+    setup = Setup.from_json(fields)
     channel = socket.socket(fileno=setup.orders)
-    for descriptor in (setup.orders, setup.reports, setup.memory, setup.trainer_memory):
-        if descriptor is not None:
-            os.set_inheritable(descriptor, False)
+    for descriptor in setup.descriptors:
+        os.set_inheritable(descriptor, False)
     # A job's scheduler signals every process; the node decides when the work is over. Not SIG_IGN:
     # the programs that a sample starts would inherit that.
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1):
@@ -164,7 +166,7 @@ def main(fields: list[Any]) -> NoReturn:
         # torch's frameworks were. There each worker imports torch for itself.
         if sys.platform != "darwin":
             gc.disable()
-            with _watching(setup.node), _in_a_folder():
+            with _watching(setup.node_pid), _in_a_folder():
                 importlib.import_module(_WORKER)
             # A collection would otherwise touch, and so copy, every page of the template.
             gc.freeze()

@@ -33,7 +33,7 @@ def work(setup: Setup, fork: Fork) -> None:
     if sys.stderr:
         # The trainer learns the signal, but only the worker can show the line.
         faulthandler.enable(all_threads=False)
-    torch.set_num_threads(setup.threads)
+    torch.set_num_threads(setup.options.threads)
     seeding.seed_from_system()
     _leave_shared_memory_linked()
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -43,7 +43,9 @@ def work(setup: Setup, fork: Fork) -> None:
     board = Board(memory.window(fork.board, Board.SIZE))
     _handle_termination(board)
     mailbox = open(fork.mailbox, "wb")  # noqa: SIM115
-    evaluator = Evaluator(fork.worker, memory, board, mailbox, Process(setup.only, inline=False))
+    evaluator = Evaluator(
+        fork.worker, memory, board, mailbox, Process(setup.options.only, inline=False)
+    )
     with contextlib.suppress(Dismissed):
         signal.signal(signal.SIGHUP, dismiss)
         _serve(setup, fork, evaluator)
@@ -54,7 +56,7 @@ def work(setup: Setup, fork: Fork) -> None:
 def _serve(setup: Setup, fork: Fork, evaluator: Evaluator) -> None:
     # A ticket is one atomic write, and the next comes only after its report.
     wait = functools.partial(os.read, fork.tickets, 512)
-    next_ticket = system.on_own_core(wait, fork.seat, setup.workers)
+    next_ticket = system.on_own_core(wait, fork.seat, setup.options.size)
     system.wake_gently()
     os.write(setup.reports, REPORT.pack(*Report(READY, fork.worker)))
     while data := next_ticket():
