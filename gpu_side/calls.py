@@ -10,9 +10,10 @@ from typing import Any, Protocol
 
 import torch
 
+from ..protocol.torch_internals import transforms_active
 from . import imap
 from .autograd import buffers
-from .autograd.function import anchor, transforms_active
+from .autograd.function import anchor
 from .autograd.outputs import of_no_samples
 from .autograd.result import first_request, result_of, under_transforms
 from .client.client import Client

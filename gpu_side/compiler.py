@@ -10,6 +10,12 @@ from typing import Any, TypeVar
 import torch
 
 from ..protocol.errors import FleetError
+from ..protocol.torch_internals import (
+    SKIP_FRAME,
+    CompilerStrategy,
+    is_tracing,
+    set_compiler_strategy,
+)
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -22,15 +28,13 @@ _REASON = (
 def opaque(function: Function) -> Function:
     """Makes a call of `function` one graph break, with nothing below it compiled."""
     vars(function).update(_torchdynamo_disable=True, _torchdynamo_disable_msg=_REASON)
-    frames = torch._C._dynamo.eval_frame
-    skip = frames._FrameAction.SKIP
-    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    set_compiler_strategy(function.__code__, CompilerStrategy(SKIP_FRAME, SKIP_FRAME))
     return function
 
 
 def refuse_tracing() -> None:
     """A trace would hold this call's results as constants, and give them for any input."""
-    if torch._C._is_tracing() or torch.compiler.is_exporting():
+    if is_tracing() or torch.compiler.is_exporting():
         raise FleetError(
             "a lossfleet call runs Python in other processes, so it cannot be traced or exported. "
             "Export the model without it, or with the plain loop in its place."

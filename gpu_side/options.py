@@ -6,8 +6,8 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from ..protocol.work import AUTOGRAD, FINITE, IMPORT_NAME, LAYER, LOSS, RETURNED, VJP
-from ..protocol.work import SPSA as BY_SPSA
+from ..protocol.plans import AUTOGRAD, FINITE, IMPORT_NAME, LAYER, LOSS, RETURNED, VJP
+from ..protocol.plans import SPSA as BY_SPSA
 from .inputs.call import Options
 
 _IMPORT_NAME = re.compile(IMPORT_NAME)

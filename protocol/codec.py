@@ -3,9 +3,11 @@
 Frame 0 is the msgpack header. An array in it is a descriptor that says where its elements are,
 always in C order: behind the descriptor, in the frames that follow, or in memory that both see.
 A header that fills its frame goes on in the last one, and so backwards, up to one that is not full.
-Tuples come back as lists. Decoding runs no code, and either succeeds or raises ProtocolError.
+Tuples come back as lists, and members of an enum as their values.
+Decoding runs no code, and either succeeds or raises ProtocolError.
 """
 
+import enum
 import functools
 import math
 import re
@@ -112,10 +114,12 @@ _Packer = functools.partial(msgpack.Packer, strict_types=True, unicode_errors="s
 
 
 def _extend(place: Callable[[Array], tuple[int, int]], item: Any) -> Any:
-    if isinstance(item, np.ndarray):
-        return _Extension((_ARRAY, _describe(item, place)))
     if isinstance(item, tuple):
         return list(item)
+    if isinstance(item, np.ndarray):
+        return _Extension((_ARRAY, _describe(item, place)))
+    if isinstance(item, enum.Enum):
+        return item.value
     if isinstance(item, np.generic):
         return _Extension((_SCALAR, _describe(np.asarray(item), place)))
     if type(item) is complex:

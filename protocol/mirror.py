@@ -21,7 +21,8 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from .trees import Tree
+from . import trees
+from .leaves import Leaf
 
 # With `workers=0`, they lie in one process with the classes that they mirror.
 CLASSES: weakref.WeakSet[type] = weakref.WeakSet()
@@ -40,7 +41,7 @@ class Mirrors:
 class Scope:
     """What one program put in the mirrors. `leaf` gives the tensors that were lifted out."""
 
-    def __init__(self, mirrors: Mirrors, leaf: Callable[[Tree], Any]) -> None:
+    def __init__(self, mirrors: Mirrors, leaf: Callable[[Leaf], Any]) -> None:
         self.mirrors, self.leaf = mirrors, leaf
         self.modules: dict[str, types.ModuleType] = {}
         self.imports: set[str] = set()
@@ -101,8 +102,9 @@ class Installed:
                 sys.modules[name] = module
 
 
-def lifted(leaf: Tree) -> Any:
-    return loading.get().leaf(leaf)
+def lifted(*fields: Any) -> Any:
+    """The value of the leaf with those fields."""
+    return loading.get().leaf(trees.read(fields))
 
 
 def own_module(name: str, identity: int, importable: bool, basics: dict[str, Any]) -> Any:

@@ -1,81 +1,122 @@
-"""What a trainer tells the workers, through a node that reads none of it, and what they answer.
+"""What differs from sample to sample: its items, and the results that a worker writes for it.
 
-Every tensor has a key, and a gradient has the key of its tensor. The keys are ``r0``, ``r1``...
-for tensors that are split into rows, ``s0``... within one sample's items, ``w0``... for shared
-tensors and ``o0``... within one sample's output.
-
-A derivative is the same call at a higher `order`: the request that differentiates the results of
-order n - 1 takes one cotangent for each of them, keyed by `cotangent_key`, and returns gradients
-for all the inputs and cotangents that came before.
+A result of a known size lies in the unit's rows, and marks say which rows were written. Any other
+result is a record. A node passes all of this on unopened, but for a unit's own mark.
 """
 
 import math
 import platform
 import sys
 from collections.abc import Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from . import trees
 from .codec import Array
 from .machine.memory import aligned
+from .plans import GROUP_BYTES as GROUP_BYTES
+from .plans import IMPORT_NAME as IMPORT_NAME
+from .plans import LAYER as LAYER
+from .plans import LOSS as LOSS
+from .plans import TASK as TASK
+from .plans import VJP as VJP
+from .plans import Form
 from .trees import Tree
-
-LOSS, LAYER, TASK = "loss", "layer", "task"
-AUTOGRAD, RETURNED, VJP, FINITE, SPSA = "autograd", "returned", "vjp", "finite", "spsa"
-
-IMPORT_NAME = r"\w+(\.\w+)*:\w+(\.\w+)*"
-
-VALUE = "o0"  # a loss's only output
 
 # A failure's text that ends with this and `versions()` gets the trainer's versions too.
 WORKER_HAS = "The worker has"
 
-# Leaves of a call's arguments and keywords, beside those in `trees`.
-ROW = "r"  # [ROW, key, dtype or None]: the sample's slice of a tensor or an array
-ITEM = "i"  # [ITEM, position]: the sample's item of a list
-PART = "p"  # [PART, id]: a tree large enough to travel as a part
-HANDLE = "h"  # [HANDLE, id]
-LENT = "m"  # [LENT, position in the memo]: an object of the program, emptied for a sample's state
-FILE = "f"  # [FILE, path, inode, offset, dtype, shape, order]: an array that maps a local file
 
-Form: TypeAlias = list[Any]  # [key, NumPy's name for the dtype, shape]
-# Shared tensors lie in parts called bundles. [position of the bundle, offset, dtype, shape]
-Places: TypeAlias = dict[str, list[Any]]
+class Item(NamedTuple):
+    """One sample's record among a chunk's inputs: its share of the positional lists."""
 
+    arrays: dict[str, Array]
+    trees: Sequence[Tree] = ()  # one for each list
+    pickled: bytes | None = None  # the objects that its `SampleObjectLeaf`s name
+    trainable: Sequence[str] = ()  # the keys of its tensors that want a gradient
 
-def cotangent_key(order: int, key: str) -> str:
-    return f"{order}:{key}"
-
-
-class CallSpec(NamedTuple):
-    """What all the requests of a call have in common, but for the values of its tensors."""
-
-    kind: str
-    fn: Tree  # "module:name", or an object of the program
-    vjp: Tree
-    arguments: list[Tree]  # the positional arguments of every sample
-    keywords: dict[str, Tree]
-    program: int | None  # the part with the pickled objects
-    handles: list[int]
-    trainable: list[str]  # the keys of rows and shared tensors that want a gradient
-    # Shared tensors with a history, which backward must not enter unless a sample used them.
-    computed: list[str]
-    numpy: bool
-    timeout: float | None
-    skip: bool
-    source: str  # where gradients come from
-    argnums: int | Sequence[int]
-    eps: float | None
-    draws: int
-    dtype: str  # for a result that is a plain number
-    settings: list[Any]
-    has_aux: bool
-    check_finite: bool
+    @classmethod
+    def read(cls, fields: list[Any]) -> Self:
+        """The item that has travelled as that list."""
+        arrays, item_trees, pickled, trainable = fields
+        return cls(arrays, trees.read_each(item_trees), pickled, trainable)
 
 
-TOGETHER, COMPARE = 1, 2  # the second: a ticket's first group is also held against samples alone
-GROUP_BYTES = 128 << 20  # what the tensors of samples that run together should add up to
+# A unit has one mark for itself, then one for each row. All start at 0, and a row without its mark
+# reads as zero.
+DONE, OMITTED = 1, 2  # a unit's own
+WRITTEN, ATTACHED = 1, 2  # a row's; the second: it depends on a trainable input
+SINGLE, DOUBLE = 4, 8  # a loss was a tensor of that precision
+
+# A record is [unit, {name: value}]. These are the names, each with what its value is.
+OUTPUT = "output"  # an `OutputRecord`
+AUX = "aux"  # an `AuxRecord`
+GRADIENTS = "gradients"  # arrays by key, for the sample's own tensors
+SPARSE_GRADIENTS = "sparse"  # a `SparseGradient` by key, for shared tensors
+REACHED = "reached"  # those keys of `CallPlan.computed` that the output depends on
+REDONE = "redone"  # by key, the differentiable outputs that a derivative had to compute again
+BUFFERS = "buffers"  # a `ChangedBuffer` for each that sample 0 changed
+DIFFERENCES = "differences"  # a `Differences`
+FAILURE = "failure"  # a `FailureRecord`
+LOGS = "logs"  # the attributes of each `logging.LogRecord`, as text and numbers
+TALLY = "tally"  # a `Tally`
+WARNINGS = "warnings"  # a `CaughtWarning` for each
+
+
+class OutputRecord(NamedTuple):
+    """What fn returned for a task, or for a layer whose output does not fit the rows."""
+
+    tree: Tree
+    arrays: dict[str, Array]
+    attached: list[str]  # the keys of the arrays that depend on a trainable input
+
+
+class AuxRecord(NamedTuple):
+    """What fn returned beside its result, with ``has_aux=True``."""
+
+    tree: Tree
+    arrays: dict[str, Array]
+
+
+class SparseGradient(NamedTuple):
+    """One sample's gradient of a shared tensor, in coordinate form."""
+
+    indices: Array
+    values: Array
+
+
+class ChangedBuffer(NamedTuple):
+    """The new contents of a shared buffer that fn wrote into, or that it replaced in a module."""
+
+    array: Array
+    key: str = ""  # of one that was written into
+    module: int = -1  # for one that was replaced: the position among the program's modules
+    name: str = ""  # and its name there
+
+
+class Differences(NamedTuple):
+    """What one sample did that the plain loop would have kept, and a worker loses."""
+
+    warnings: dict[str, str]  # their texts, by topic
+    written: list[str]  # the keys of the items' arrays that fn wrote into
+
+
+class FailureRecord(NamedTuple):
+    """Why a unit failed."""
+
+    how: str  # one of the ways in `messages`; for a raised warning, its classes follow
+    text: str
+    error_type: str | None  # the qualified name of what was raised
+
+
+class CaughtWarning(NamedTuple):
+    """A warning of fn's, for the trainer to repeat."""
+
+    ancestry: str  # the names of its class and of that one's bases
+    text: str
+    file: str
+    line: int
 
 
 class Tally(NamedTuple):
@@ -89,76 +130,10 @@ class Tally(NamedTuple):
     seconds: float  # likewise
 
 
-class RequestSpec(NamedTuple):
-    """The rest of a description. It is a part, so a worker prepares for it once."""
-
-    order: int
-    eager: bool  # order 0 also returns the gradients for a cotangent of 1
-    keep: bool  # the worker keeps each sample's graph for a later request
-    pieces: int  # each sample's evaluations are spread over this many units
-    # For the call's inputs, then each order's cotangents. A chunk's inputs are, for each of them,
-    # its rows; then, if it has records, their offsets and their bytes.
-    input_rows: list[list[Form]]
-    input_records: list[bool]
-    places: list[Places]
-    rows: list[Form]  # of results
-    output: Tree  # the tree of a layer's output that fits those rows
-    summed: list[Form]  # the tensors of the `Sum`
-    vectorize: int = 0  # or TOGETHER, or COMPARE
-
-
-# A chunk's body is what changes from call to call: the part with the CallSpec and the RequestSpec,
-# the seed, the offset of its samples' indices, the part that graphs are kept under or 0, and the
-# bundles of each of the `places`.
-
-
-class Constant(NamedTuple):
-    """The part behind a handle: a shared value, or a factory that each worker calls once."""
-
-    tree: Tree
-    program: int | None
-    handles: list[int]
-    places: Places
-    bundles: list[int]
-    factory: bool
-    initializer: bool  # a factory with no value; its tree may be the name of a module
-
-
-class Item(NamedTuple):
-    """One sample's record among a chunk's inputs."""
-
-    arrays: dict[str, Array]
-    trees: list[Tree] = []  # noqa: RUF012
-    pickled: bytes | None = None
-    trainable: list[str] = []  # noqa: RUF012
-
-
-# A unit has one mark for itself, then one for each row. All start at 0, and a row without its mark
-# reads as zero.
-DONE, OMITTED = 1, 2
-WRITTEN, ATTACHED = 1, 2
-SINGLE, DOUBLE = 4, 8  # a loss was a tensor of that precision
-
-# Any other result is a record, [unit, {field: value}], with these fields.
-OUTPUT = "output"  # [tree, arrays by key, the keys that depend on a trainable input]
-AUX = "aux"  # [tree, arrays by key]
-GRADIENTS = "gradients"  # arrays by key, for the sample's own tensors
-SPARSE_GRADIENTS = "sparse"  # [indices, values] by key, for shared tensors
-REACHED = "reached"  # those of `CallSpec.computed` that the output depends on
-REDONE = "redone"  # by key, the differentiable outputs that a derivative had to compute again
-BUFFERS = "buffers"  # what sample 0 left: [key, array], or [[module, name], array] if rebound
-DIFFERENCES = "differences"  # [warnings by topic, the keys of the items' arrays that fn wrote to]
-FAILURE = "failure"  # [how, text]; if a warning was raised, `how` goes on with its classes
-ERROR_TYPE = "error type"  # beside a failure: the qualified name of what was raised
-LOGS = "logs"  # the attributes of each `logging.LogRecord`, as text and numbers
-TALLY = "tally"
-WARNINGS = "warnings"  # [its classes, text, file, line] for each
-
-
 class Rows:
     """Where marks and rows lie in the block for the results of `count` units."""
 
-    def __init__(self, forms: list[Form], count: int) -> None:
+    def __init__(self, forms: Sequence[Form], count: int) -> None:
         self.count, self.marks = count, 1 + len(forms)  # marks for each unit
         self.size, self._places = aligned(count * self.marks), []
         for key, name, shape in forms:
@@ -173,7 +148,7 @@ class Rows:
         }
 
 
-def sum_layout(summed: list[Form]) -> tuple[list[int], int]:
+def sum_layout(summed: Sequence[Form]) -> tuple[list[int], int]:
     """The `edges` and `wide` of a `Sum`."""
     edges, wide = [0], 0
     for _, name, shape in summed:

@@ -5,6 +5,8 @@ from typing import Any
 import numpy as np
 
 from ...protocol.codec import Array
+from ...protocol.torch_internals import buffers_of
+from ...protocol.work import ChangedBuffer
 from ..inputs.buffer_pool import BufferPool
 from ..inputs.call import Call, Originals
 from ..inputs.specs import SHARED, dtype_for_fn
@@ -12,12 +14,12 @@ from ..inputs.staging import Delivery, deliver
 from ..inputs.user_warnings import Once
 
 
-def write_back(call: Call, originals: Originals, changed: list[list[Any]], once: Once) -> None:
+def write_back(call: Call, originals: Originals, changed: list[ChangedBuffer], once: Once) -> None:
     pairs = zip(call.specs, originals.values, strict=True)
     shared = {spec.key: value for spec, value in pairs if spec.owner == SHARED}
     targets: list[Any] = [
-        originals.modules[place[0]]._buffers[place[1]] if type(place) is list else shared[place]
-        for place, _ in changed
+        shared[each.key] if each.key else buffers_of(originals.modules[each.module])[each.name]
+        for each in changed
     ]
 
     def delivery(target: Any, array: Array) -> Delivery | None:
@@ -26,12 +28,12 @@ def write_back(call: Call, originals: Originals, changed: list[list[Any]], once:
         device = call.device if target is None else target.device
         return Delivery(array.shape, array.dtype, device, lambda into: np.copyto(into, array))
 
-    values = deliver(list(map(delivery, targets, (array for _, array in changed))), BufferPool())
+    values = deliver(list(map(delivery, targets, (each.array for each in changed))), BufferPool())
     written = []
-    for (place, array), target, new in zip(changed, targets, values, strict=True):
-        if type(place) is list:
+    for buffer, target, new in zip(changed, targets, values, strict=True):
+        if not buffer.key:
             target = new if target is None else new.to(target)
-            originals.modules[place[0]]._buffers[place[1]] = target
+            buffers_of(originals.modules[buffer.module])[buffer.name] = target
         elif new is not None:
             if target.is_floating_point() and not new.is_floating_point():
                 new = new.view(dtype_for_fn(target))  # NumPy lacks its dtype
@@ -41,7 +43,7 @@ def write_back(call: Call, originals: Originals, changed: list[list[Any]], once:
             else:
                 target.data = new.to(target)
         elif target.flags.writeable:
-            np.copyto(target, array)
+            np.copyto(target, buffer.array)
         written.append(target)
     if "buffers" in once:
         return

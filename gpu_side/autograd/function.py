@@ -10,16 +10,15 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import torch
-from torch._C import _functorch
 
+from ...protocol import torch_internals
+from ...protocol.torch_internals import transforms_active
 from ..client.reports.profiling import named
 from ..inputs.call import NO_FORWARD_MODE
 from .stages import Stage, Tensors
 
 # Takes a number that tells vmap's rows apart, and the Function's tensors.
 Run: TypeAlias = Callable[[int, Tensors], tuple[Stage, Tensors]]
-
-transforms_active = torch._C._are_functorch_transforms_active
 
 
 class _Stages(list[Stage]):
@@ -54,7 +53,7 @@ class FleetCall(torch.autograd.Function):
                 "Trying to backward through the graph a second time: the fleet has let go of this "
                 "call. Specify retain_graph=True the first time."
             )
-        keep = torch._C._autograd._get_current_graph_task_keep_graph()
+        keep = torch_internals.backward_keeps_graph()
         if not keep:
             # As a built-in frees its saved tensors: past losses must not hold their batches.
             ctx.stages = None
@@ -87,7 +86,7 @@ _apply: Callable[..., Any] = FleetCall.apply
 
 
 def _apply_plainly(*arguments: Any) -> Any:
-    arguments = torch._functorch.utils.unwrap_dead_wrappers(arguments)
+    arguments = torch_internals.unwrap_dead_wrappers(arguments)
     return super(torch.autograd.Function, FleetCall).apply(*arguments)  # type: ignore[no-untyped-call]
 
 
@@ -117,17 +116,18 @@ def _dense(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _is_legacy(tensor: torch.Tensor | None) -> bool:
-    return tensor is not None and _functorch.is_legacy_batchedtensor(tensor)
+    return tensor is not None and torch_internals.is_legacy_batched(tensor)
 
 
 def _row_by_row(derive: Callable[[bool, Tensors], Tensors], given: Tensors) -> Tensors:
     """``is_grads_batched=True`` has a vmap of its own, which is older and takes no rule."""
-    exposed = [None if each is None else torch._remove_batch_dim(each, 1, 1, 0) for each in given]
+    expose, hide = torch_internals.remove_legacy_batch_dim, torch_internals.add_legacy_batch_dim
+    exposed = [None if each is None else expose(each, 1, 1, 0) for each in given]
     rows = [
         derive(True, [None if each is None else each[at % len(each)] for each in exposed])
         for at in range(max(len(each) for each in exposed if each is not None))
     ]
-    return [None if each is None else torch._add_batch_dim(each, 0, 1) for each in _stack(rows)]
+    return [None if each is None else hide(each, 0, 1) for each in _stack(rows)]
 
 
 def _stack(rows: list[Tensors]) -> Tensors:

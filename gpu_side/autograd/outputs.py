@@ -12,9 +12,11 @@ import torch
 from ...protocol import trees
 from ...protocol.codec import Array
 from ...protocol.errors import ProtocolError, SampleError
+from ...protocol.leaves import ArrayLeaf, TensorLeaf
+from ...protocol.plans import AUTOGRAD, LAYER, LOSS, TASK, VALUE, Form
 from ...protocol.tensors import dtype_named, is_inexact, to_tensor
-from ...protocol.trees import TENSOR, Tree
-from ...protocol.work import ATTACHED, AUTOGRAD, DOUBLE, LAYER, LOSS, SINGLE, TASK, VALUE
+from ...protocol.trees import Tree
+from ...protocol.work import ATTACHED, DOUBLE, SINGLE
 from ..client.request import Request
 from ..client.results import Results
 from ..inputs import staging
@@ -118,13 +120,13 @@ def _aux(request: Request) -> Any:
 
 
 def _plain(call: Call, tree: Tree, arrays: dict[str, Array]) -> Any:
-    if type(tree) is not list:
+    if not isinstance(tree, tuple):
         return tree
 
-    def leaf(leaf: Tree) -> Any:
-        if type(array := arrays.get(leaf[1])) is not np.ndarray:
+    def leaf(leaf: TensorLeaf | ArrayLeaf) -> Any:
+        if type(array := arrays.get(leaf.key)) is not np.ndarray:
             raise ProtocolError("a worker's reply lacks an array of a result")
-        return to_tensor(array.copy(), leaf[2]) if leaf[0] == TENSOR else array.copy()
+        return to_tensor(array.copy(), leaf.dtype) if isinstance(leaf, TensorLeaf) else array.copy()
 
     return trees.fill(tree, leaf, call.named_tuples)
 
@@ -133,9 +135,11 @@ def _layer(request: Request) -> Outputs:
     """Samples whose outputs are as the last call's were have rows; the others have records."""
     call, results = request.call, request.results
     forms: list[Any] = [
-        (tree, [[key, array.dtype.str, list(array.shape)] for key, array in arrays])
+        (tree, [Form(key, array.dtype.str, list(array.shape)) for key, array in arrays])
         for index, tree in results.trees.items()
-        for arrays in [[(leaf[1], _array(results, leaf[1], index)) for leaf in trees.leaves(tree)]]
+        for arrays in [
+            [(leaf.key, _array(results, leaf.key, index)) for leaf in trees.leaves(tree)]
+        ]
     ]
     if len(forms) < call.count:
         forms.append((results.spec.output, results.spec.rows))
@@ -153,9 +157,9 @@ def _layer(request: Request) -> Outputs:
     else:
         found = [results.trees.get(index, results.spec.output) for index in range(call.count)]
         specs = [
-            TensorSpec(key, index, _array(results, key, index).shape, call.device, None)
+            TensorSpec(leaf.key, index, _array(results, leaf.key, index).shape, call.device, None)
             for index, tree in enumerate(found)
-            for _, key, _ in trees.leaves(tree)
+            for leaf in trees.leaves(tree)
         ]
         marks = functools.cache(results.marks)
         flags = [
@@ -171,9 +175,9 @@ def _layer(request: Request) -> Outputs:
     def build(tensors: Sequence[torch.Tensor]) -> Any:
         remaining = iter(tensors)
 
-        def leaf(leaf: Tree) -> torch.Tensor:
+        def leaf(leaf: TensorLeaf) -> torch.Tensor:
             tensor = next(remaining)
-            dtype = (tensor.is_floating_point() and call.half) or dtype_named(leaf[2])
+            dtype = (tensor.is_floating_point() and call.half) or dtype_named(leaf.dtype)
             tensor = tensor.to(staging.dtype_on(call.device, dtype))
             return _batched(call, tensor) if is_uniform and call.options.stack else tensor
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ...protocol.errors import SampleError
-from ...protocol.work import LOSS
+from ...protocol.plans import LOSS
 from ..client.request import Request
 from ..client.results import Results
 from .outputs import loss_dtype

@@ -5,11 +5,10 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch._C import _functorch
-from torch._functorch import pyfunctorch
 
+from ...protocol import torch_internals
+from ...protocol.plans import LOSS, TASK
 from ...protocol.tensors import is_inexact
-from ...protocol.work import LOSS, TASK
 from ..client.client import Client
 from ..client.history import History
 from ..client.request import Request
@@ -96,9 +95,9 @@ def _used(request: Request, outputs: Outputs) -> list[TensorSpec | None]:
 def _seeds(seed: int) -> torch.Tensor:
     """One for each row of the enclosing vmaps."""
     seeds, generator = torch.tensor(seed, device="cpu"), np.random.default_rng(seed)
-    for each in pyfunctorch.retrieve_all_functorch_interpreters():
-        if isinstance(each, pyfunctorch.VmapInterpreter) and each.randomness() != "same":
-            with torch._C._DisableFuncTorch():
+    for each in torch_internals.active_transforms():
+        if isinstance(each, torch_internals.VmapInterpreter) and each.randomness() != "same":
+            with torch_internals.without_transforms():
                 rows = torch.from_numpy(generator.integers(2**63, size=each.batch_size()))
-            seeds = seeds ^ _functorch._add_batch_dim(rows, 0, each.level())
+            seeds = seeds ^ torch_internals.add_batch_dim(rows, 0, each.level())
     return seeds

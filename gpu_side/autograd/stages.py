@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeAlias
 import torch
 
 from ...protocol.errors import FleetError
-from ...protocol.work import AUTOGRAD, cotangent_key
+from ...protocol.plans import AUTOGRAD, cotangent_key
 from ..client.client import Client
 from ..client.request import Request
 from ..inputs.snapshot import Snapshot

@@ -13,7 +13,7 @@ import torch
 
 from ...protocol import seeding
 from ...protocol.errors import FleetError, SampleError
-from ...protocol.work import AUTOGRAD, RETURNED, SPSA
+from ...protocol.plans import AUTOGRAD, RETURNED, SPSA
 from ..client import inline
 from ..client.client import Client
 from ..client.history import History

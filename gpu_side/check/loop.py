@@ -12,8 +12,8 @@ import torch
 from torch.nn.utils.rnn import PackedSequence
 
 from ...protocol import seeding, trees
-from ...protocol.trees import Tree
-from ...protocol.work import ITEM, LOSS, RETURNED, ROW
+from ...protocol.leaves import ItemLeaf, ObjectLeaf, RowLeaf
+from ...protocol.plans import LOSS, RETURNED
 from ..inputs.batch.split import Batch
 from ..inputs.call import Options, draw_seed
 from ..inputs.code.capture import Capture
@@ -112,10 +112,10 @@ class Loop:
         rows = {key: list(each) for key, each in batch.rows.items()}
         wrappings = (self._options.source == RETURNED) + self._options.has_aux
 
-        def leaf(tree: Tree) -> Any:
-            if tree[0] not in (ROW, ITEM):
-                return capture._objects[tree[1]]
-            column = rows[tree[1]] if tree[0] == ROW else batch._lists[tree[1]][1]
+        def leaf(leaf: RowLeaf | ItemLeaf | ObjectLeaf) -> Any:
+            if isinstance(leaf, ObjectLeaf):
+                return capture._objects[leaf.position]
+            column = rows[leaf.key] if isinstance(leaf, RowLeaf) else batch._lists[leaf.position][1]
             return map_tensors(column[index], lambda each: _own(self._as_fn_sees(each)))
 
         with seeding.restored(), torch.autocast("cpu", enabled=False):

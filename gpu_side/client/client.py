@@ -13,7 +13,7 @@ from typing import Any, Protocol
 from ...protocol.errors import FleetError, SampleError
 from ...protocol.machine.threads import JobThread
 from ...protocol.messages import Chunk
-from ...protocol.work import TASK
+from ...protocol.plans import TASK
 from ..inputs import user_warnings
 from ..inputs.buffer_pool import BufferPool
 from ..inputs.parts import Store

@@ -4,8 +4,8 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
+from ...protocol.plans import Form
 from ...protocol.trees import Tree
-from ...protocol.work import Form
 from ..inputs.parts import Part
 from ..inputs.user_warnings import Once
 from .scheduler import Speed

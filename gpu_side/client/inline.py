@@ -16,7 +16,7 @@ from ...loss_workers.evaluate.loading.process import Process
 from ...loss_workers.evaluate.loading.session import Session
 from ...loss_workers.node.chunks import Memory
 from ...loss_workers.node.service import Service
-from ...protocol import seeding, tickets
+from ...protocol import seeding, tickets, torch_internals
 from ...protocol.machine import system
 from ...protocol.machine.memory import NODE, Arena
 from ...protocol.messages import Cancel, Chunk, Drop, Message, Reply, Roster
@@ -200,9 +200,9 @@ def _like_a_worker(process: Process, threads: int) -> Iterator[None]:
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.autocast("cpu", enabled=False))
         # Such as checkpointing's, which would throw away what fn's own graph saves.
-        while hooks := torch._C._autograd._top_saved_tensors_default_hooks(False):
-            torch._C._autograd._pop_saved_tensors_default_hooks()
-            stack.callback(torch._C._autograd._push_saved_tensors_default_hooks, *hooks)
+        while hooks := torch_internals.top_saved_tensors_hooks(False):
+            torch_internals.pop_saved_tensors_hooks()
+            stack.callback(torch_internals.push_saved_tensors_hooks, *hooks)
         if torch.get_default_device().type != "cpu":
             stack.enter_context(torch.device("cpu"))
         if torch.get_num_threads() != threads:

@@ -18,9 +18,23 @@ from ...protocol import messages, work
 from ...protocol.codec import Array
 from ...protocol.errors import ProtocolError, SampleError
 from ...protocol.messages import NOWHERE, OUTSIDE_SAMPLES, Reply
+from ...protocol.plans import (
+    AUTOGRAD,
+    COMPARE,
+    FINITE,
+    LAYER,
+    LOSS,
+    SPSA,
+    TOGETHER,
+    VALUE,
+    VJP,
+    Form,
+    InputLayout,
+    Mode,
+    RequestPlan,
+)
 from ...protocol.settings import DETERMINISTIC
 from ...protocol.sums import Sum, SumTree, block_size
-from ...protocol.work import AUTOGRAD, FINITE, LAYER, LOSS, SPSA, VALUE, VJP, Form
 from ..inputs.buffer_pool import BufferPool
 from ..inputs.call import Call
 from ..inputs.parts import Part, Store
@@ -77,14 +91,14 @@ class Request(scheduler.Request):
         self.offset: int | None = None
         self._vectorize, self._group = 0, 0
         if first and first._vectorize:
-            self._vectorize, self._group = work.TOGETHER, first._group
+            self._vectorize, self._group = TOGETHER, first._group
         elif options.vectorize and not first:
             known = history.vectorizing_for(call.program.id if call.program else None)
             if not known.cause:
                 is_compared = bool(wanted) in known.compared
-                self._vectorize = work.TOGETHER if is_compared else work.COMPARE
+                self._vectorize = TOGETHER if is_compared else COMPARE
                 self._group = known.size
-        self._compared = {bool(wanted)} if self._vectorize == work.COMPARE else set()
+        self._compared = {bool(wanted)} if self._vectorize == COMPARE else set()
         self._loss = ""  # what last took a worker down
         self._in_order = (shares or self._vectorize) and call.spec.settings[DETERMINISTIC]
         kind = self.order, bool(wanted), bool(self._vectorize)
@@ -112,20 +126,18 @@ class Request(scheduler.Request):
         self.unit_bytes = sum(snapshot.bytes for snapshot in snapshots) // units
         inputs, tree, rows = precedent.output
         if call.options.kind == LOSS and not first:
-            rows = [[VALUE, "<f8", []]]
+            rows = [Form(VALUE, "<f8", [])]
         elif call.options.kind != LAYER or inputs != snapshots[0].row_forms:
             tree, rows = None, []
         rows = rows + [_form(spec, 1) for spec in self._wanted if spec.owner == ROWS]
         summed = [_form(spec, 0) for spec in self._wanted if spec.owner == SHARED]
-        summed.sort(key=lambda form: form[1] in ("<f4", "<c8"))
-        spec = work.RequestSpec(
+        summed.sort(key=lambda form: form.dtype in ("<f4", "<c8"))
+        spec = RequestPlan(
+            Mode.DERIVATIVE if first else Mode.VALUE_AND_GRADIENT if self.eager else Mode.VALUE,
             self.order,
-            self.eager,
             self._keep,
             pieces,
-            [snapshot.row_forms for snapshot in snapshots],
-            [snapshot.has_records for snapshot in snapshots],
-            [snapshot.places for snapshot in snapshots],
+            [InputLayout(each.row_forms, each.has_records, each.places) for each in snapshots],
             rows,
             tree,
             summed,
@@ -312,4 +324,4 @@ class Request(scheduler.Request):
 
 def _form(spec: TensorSpec, skipped: int) -> Form:
     assert spec.dtype
-    return [spec.key, _NUMPY_NAMES.get(spec.dtype, "<f4"), list(spec.shape[skipped:])]
+    return Form(spec.key, _NUMPY_NAMES.get(spec.dtype, "<f4"), list(spec.shape[skipped:]))

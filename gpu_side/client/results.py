@@ -9,13 +9,23 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from ...protocol import records, work
+from ...protocol import records, trees, work
 from ...protocol.codec import Array
 from ...protocol.errors import FleetError, ProtocolError
 from ...protocol.machine.copying import copy, of_rows
+from ...protocol.plans import RequestPlan
 from ...protocol.sums import Sum, SumTree
 from ...protocol.trees import Tree
-from ...protocol.work import DONE, RequestSpec
+from ...protocol.work import (
+    DONE,
+    AuxRecord,
+    CaughtWarning,
+    ChangedBuffer,
+    Differences,
+    FailureRecord,
+    OutputRecord,
+    SparseGradient,
+)
 from ..inputs import staging
 from ..inputs.buffer_pool import BufferPool
 from ..inputs.specs import ROWS, SHARED, TensorSpec
@@ -33,7 +43,7 @@ class Results:
     """`tree` orders the sums. `is_shared`: the replies lie in memory that is used again."""
 
     def __init__(
-        self, spec: RequestSpec, tree: SumTree | None, pool: BufferPool, is_shared: bool
+        self, spec: RequestPlan, tree: SumTree | None, pool: BufferPool, is_shared: bool
     ) -> None:
         self.spec, self._tree, self._pool = spec, tree, pool
         self._owner = os.getpid() if is_shared else None
@@ -45,16 +55,16 @@ class Results:
         self.trees: dict[int, Tree] = {}
         self.attached: dict[int, list[str]] = {}
         self.arrays: dict[int, dict[str, Array]] = {}
-        self.aux: dict[int, list[Any]] = {}  # by sample
+        self.aux: dict[int, AuxRecord] = {}  # by sample
         self.redone: dict[int, dict[str, Array]] = {}
-        self._sparse: dict[str, dict[int, list[Array]]] = {}
+        self._sparse: dict[str, dict[int, SparseGradient]] = {}
         self.reached: set[str] = set()
         self.error_types: dict[int, str | None] = {}  # by sample
         self.logs: list[tuple[int, list[dict[str, Any]]]] = []  # by the start of their group
-        self.buffers: list[list[Any]] = []
-        self.differences: list[list[Any]] = []
+        self.buffers: list[ChangedBuffer] = []
+        self.differences: list[tuple[int, Differences]] = []  # with their samples
         self.tallies: list[work.Tally] = []
-        self.warnings: list[list[Any]] = []  # of failed chunks too, which they may explain
+        self.warnings: list[CaughtWarning] = []  # of failed chunks too, which they may explain
 
     def add_records(self, block: Array, start: int, stop: int) -> list[list[Any]]:
         """Returns the failures among them, as in a `Reply`."""
@@ -64,32 +74,35 @@ class Results:
                 raise ProtocolError("it names a sample that was not in its chunk")
             for name, value in fields.items():
                 if name == work.OUTPUT:
-                    self.trees[unit], self.arrays[unit], self.attached[unit] = value
+                    output = OutputRecord(*value)
+                    self.trees[unit] = trees.read(output.tree)
+                    self.arrays[unit], self.attached[unit] = output.arrays, output.attached
                 elif name == work.AUX:
-                    self.aux[unit // self.spec.pieces] = value
+                    aux = AuxRecord(*value)
+                    self.aux[unit // self.spec.pieces] = AuxRecord(trees.read(aux.tree), aux.arrays)
                 elif name == work.GRADIENTS:
                     self.arrays[unit] = value
                 elif name == work.SPARSE_GRADIENTS:
                     for key, pieces in value.items():
-                        self._sparse.setdefault(key, {})[unit] = pieces
+                        self._sparse.setdefault(key, {})[unit] = SparseGradient(*pieces)
                 elif name == work.REACHED:
                     self.reached.update(value)
                 elif name == work.REDONE:
                     self.redone[unit // self.spec.pieces] = value
                 elif name == work.DIFFERENCES:
-                    self.differences.append([unit // self.spec.pieces, *value])
+                    self.differences.append((unit // self.spec.pieces, Differences(*value)))
                 elif name == work.BUFFERS:
-                    self.buffers = value
-                elif name == work.ERROR_TYPE:
-                    self.error_types[unit // self.spec.pieces] = value
+                    self.buffers = list(map(ChangedBuffer._make, value))
                 elif name == work.LOGS:
                     self.logs.append((unit, value))
                 elif name == work.TALLY:
                     self.tallies.append(work.Tally(*value))
                 elif name == work.WARNINGS:
-                    self.warnings += value
+                    self.warnings += map(CaughtWarning._make, value)
                 else:
-                    failures.append([unit, *value])
+                    failure = FailureRecord(*value)
+                    self.error_types[unit // self.spec.pieces] = failure.error_type
+                    failures.append([unit, failure.how, failure.text])
         return failures
 
     def add_rows(self, block: Array, start: int, stop: int, layout: work.Rows) -> int:

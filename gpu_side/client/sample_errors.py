@@ -9,7 +9,8 @@ from ...protocol.errors import (
     warning_error,
 )
 from ...protocol.messages import CRASH, GONE, LOAD_CRASH, TIMEOUT, UNLOADABLE, Refused
-from ...protocol.work import LAYER, WORKER_HAS
+from ...protocol.plans import LAYER
+from ...protocol.work import WORKER_HAS
 from ..inputs.user_warnings import categories
 from .request import Request
 from .scheduler import Failure

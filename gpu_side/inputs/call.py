@@ -9,10 +9,11 @@ import numpy as np
 import torch
 from torch.autograd import forward_ad
 
-from ...protocol import settings, trees
+from ...protocol import settings, torch_internals
+from ...protocol.leaves import PartLeaf
+from ...protocol.plans import AUTOGRAD, FINITE, TASK, CallPlan
 from ...protocol.tensors import dtype_name, is_inexact
-from ...protocol.trees import Tree
-from ...protocol.work import AUTOGRAD, FINITE, HANDLE, PART, TASK, CallSpec
+from ...protocol.trees import Container, Tree
 from . import differences
 from .batch.split import Batch
 from .code.capture import Capture
@@ -60,7 +61,7 @@ class Originals(NamedTuple):
 
 def draw_seed() -> int:
     """From torch's global generator, so that `manual_seed` and checkpointing govern it."""
-    with torch._C._DisableFuncTorch():
+    with torch_internals.without_transforms():
         return int(torch.randint(1 << 62, (), device=CPU).item())
 
 
@@ -147,7 +148,7 @@ class Call:
                 computed.append(key)
         if options.source != AUTOGRAD and self.count:
             self._check_argnums(batch, values)
-        self.spec = CallSpec(
+        self.spec = CallPlan(
             options.kind,
             *described,
             arguments=batch.arguments,
@@ -175,11 +176,11 @@ class Call:
 
     def _as_part(self, tree: Tree) -> Tree:
         """A container may be large, so it travels only when it changes."""
-        small = len(tree) < 256 if type(tree) in (str, bytes) else type(tree) is not list
-        if small or (type(tree) is list and tree[0] in (trees.TENSOR, trees.OBJECT, HANDLE)):
+        is_long_text = isinstance(tree, (str, bytes)) and len(tree) >= 256
+        if not (is_long_text or isinstance(tree, Container)):
             return tree
         self.trees.append(self._store.record(tree))
-        return [PART, self.trees[-1].id]
+        return PartLeaf(self.trees[-1].id)
 
     def _read_types(self, batch: Batch, values: list[Any]) -> None:
         """The results take after the first input of a kind: positional ones, as they were given."""
@@ -192,7 +193,7 @@ class Call:
         first = next(filter(None, map(_floating, in_order)), None) or torch.get_default_dtype()
         self.half = first if first in HALVES else None
         self.number_dtype = torch.float64 if first is torch.float64 else torch.float32
-        if forward_ad._current_level >= 0 and any(
+        if torch_internals.forward_mode_is_on() and any(
             isinstance(value, torch.Tensor) and forward_ad.unpack_dual(value).tangent is not None
             for value in values
         ):

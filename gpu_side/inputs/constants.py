@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ...protocol.work import Constant
+from ...protocol.plans import Constant
 from . import differences
 from .code.capture import Capture
 from .handles import Handle

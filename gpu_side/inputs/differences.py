@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from ...protocol.tensors import to_array
+from ...protocol.work import ChangedBuffer, Differences
 from .specs import ROWS, SHARED, TensorSpec
 from .user_warnings import Once
 
@@ -43,15 +44,15 @@ def of_tensors(specs: Iterable[TensorSpec], values: Iterable[Any], once: Once) -
 def of_results(
     specs: Sequence[TensorSpec],
     values: Sequence[Any],
-    reports: list[list[Any]],
-    buffers: list[list[Any]],
+    reports: list[tuple[int, Differences]],
+    buffers: list[ChangedBuffer],
     once: Once,
 ) -> None:
-    """`reports` has, for some samples, the index and the rest of `work.DIFFERENCES`."""
-    written = {(SHARED, key) for key, _ in buffers if type(key) is str}
-    for index, texts, keys in reports:
-        written.update((index, key) for key in keys)
-        for topic, text in texts.items():
+    """`reports` has some samples' indices, each with what its worker found."""
+    written = {(SHARED, buffer.key) for buffer in buffers if buffer.key}
+    for index, found in reports:
+        written.update((index, key) for key in found.written)
+        for topic, text in found.warnings.items():
             once.warn(topic, text)
     owners = {owner for owner, _ in written}
     arrays = [

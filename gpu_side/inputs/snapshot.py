@@ -9,7 +9,7 @@ import numpy as np
 from ...protocol import records
 from ...protocol.codec import Array, Frame, as_bytes
 from ...protocol.machine import copying
-from ...protocol.work import Form, Places
+from ...protocol.plans import Form, Place, Places
 from . import staging
 from .parts import Part, Store
 from .specs import ROWS, SHARED, TensorSpec
@@ -88,13 +88,13 @@ class Snapshot:
     def _take_rows(self, key: str, array: Array) -> None:
         block = self._store.allocate(array.nbytes)
         copying.copy(np.ndarray(array.shape, array.dtype, block), array)
-        self.row_forms.append([key, array.dtype.str, list(array.shape[1:])])
+        self.row_forms.append(Form(key, array.dtype.str, list(array.shape[1:])))
         self._rows.append(block.reshape(self._count, len(block) // self._count))
         self.bytes += len(block)
 
     def _take_records(self, own: dict[int, dict[str, Array]], items: Sequence[list[Any]]) -> None:
         pack, pieces, sizes = records.Packer().pack, list[Frame](), [0]
-        for index, item in enumerate(items or itertools.repeat((), self._count)):
+        for index, item in enumerate(items or itertools.repeat([[], None, []], self._count)):
             record = pack([own.get(index, {}), *item])
             pieces += record
             sizes.append(sum(map(len, record)))
@@ -107,7 +107,9 @@ class Snapshot:
         for arrays in kinds:
             pieces, size = list[Frame](), 0
             for key, array in sorted(arrays.items(), key=lambda pair: pair[1].nbytes < enough):
-                self.places[key] = [len(self.bundles), size, array.dtype.str, list(array.shape)]
+                self.places[key] = Place(
+                    len(self.bundles), size, array.dtype.str, list(array.shape)
+                )
                 pieces += as_bytes(array), _PADDING[array.nbytes % 64]
                 size += array.nbytes + len(pieces[-1])
                 if size >= enough:

@@ -7,10 +7,10 @@ is what lets one autograd Function serve losses, layers and their derivatives of
 from typing import Any, NamedTuple
 
 import torch
-from torch._C import _functorch
 
+from ...protocol.leaves import ArrayLeaf, TensorLeaf
 from ...protocol.tensors import dtype_name
-from ...protocol.trees import ARRAY, TENSOR, Tree
+from ...protocol.torch_internals import is_wrapped_by_transform, unwrap_one_transform
 
 ROWS = -1  # one slice along dimension 0 for each sample
 SHARED = -2  # the same for all samples, so its gradient is their sum
@@ -59,9 +59,9 @@ def requires_grad(value: Any) -> bool:
     if not isinstance(value, torch.Tensor):
         return False
     while not value.requires_grad:
-        if not _functorch.is_functorch_wrapped_tensor(value):
+        if not is_wrapped_by_transform(value):
             return False
-        value = _functorch.get_unwrapped(value)
+        value = unwrap_one_transform(value)
     return True
 
 
@@ -83,9 +83,9 @@ def is_dense(value: Any) -> bool:
     return False
 
 
-def leaf_of(key: str, value: Any) -> Tree:
+def leaf_of(key: str, value: Any) -> TensorLeaf | ArrayLeaf:
     if isinstance(value, torch.Tensor):
         dtype = dtype_name(dtype_for_fn(value))
         parameter = issubclass(type(value), torch.nn.Parameter)
-        return [TENSOR, key, dtype, parameter, requires_grad(value), list(value.shape)]
-    return [ARRAY, key, value.dtype.str, list(value.shape), value.flags.fnc]
+        return TensorLeaf(key, dtype, parameter, requires_grad(value), list(value.shape))
+    return ArrayLeaf(key, value.dtype.str, list(value.shape), value.flags.fnc)

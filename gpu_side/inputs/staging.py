@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from ...protocol import torch_internals
 from ...protocol.codec import Array
 from ...protocol.errors import FleetError
 from ...protocol.tensors import to_array
@@ -43,7 +44,7 @@ def fetch(values: Sequence[Any]) -> tuple[list[Array], list[Callable[[], None]]]
     for (device, dtype), places in groups.items():
         shapes = [values[at].shape for at in places]
         host, views = _host_buffer(shapes, dtype, device)
-        flat = torch._C._nn.flatten_dense_tensors([values[at].detach() for at in places])
+        flat = torch_internals.flatten_dense_tensors([values[at].detach() for at in places])
         # A copy that does not block loses these two flags: pytorch issue 146286.
         host.copy_(flat.resolve_conj().resolve_neg(), non_blocking=_has_streams(device))
         for at, view in zip(places, views, strict=True):
@@ -100,7 +101,7 @@ def _send(group: list[Delivery], dtype: np.dtype[Any], device: torch.device) -> 
     # Views would share one version counter, and each would keep all the others alive.
     tensors = [flat.new_empty(shape) for shape in shapes]
     pieces = flat.split_with_sizes([view.size for view in views])
-    torch._foreach_copy_([tensor.view(-1) for tensor in tensors], list(pieces))
+    torch_internals.copy_each([tensor.view(-1) for tensor in tensors], list(pieces))
     return tensors
 
 

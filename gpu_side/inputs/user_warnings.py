@@ -10,6 +10,7 @@ from typing import Any
 
 from ...protocol import mirror
 from ...protocol.settings import class_name
+from ...protocol.work import CaughtWarning
 
 _NOT_THE_USER = (__name__.partition(".")[0], "torch")
 _SHOWN: dict[Any, Any] = {}
@@ -41,9 +42,9 @@ class Once(set[str]):
             warn(message)
 
 
-def relay(caught: Iterable[list[Any]]) -> None:
+def relay(caught: Iterable[CaughtWarning]) -> None:
     """Repeats each of the workers' warnings once, through the trainer's own filters."""
-    for ancestry, text, file, line in dict.fromkeys(map(tuple, caught)):
+    for ancestry, text, file, line in dict.fromkeys(caught):
         warnings.warn_explicit(text, _category(ancestry), file, line, _module_of(file), _SHOWN)
 
 

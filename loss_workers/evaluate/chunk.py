@@ -8,10 +8,10 @@ import numpy as np
 
 from ...protocol import settings
 from ...protocol.codec import Array
+from ...protocol.leaves import PartLeaf
 from ...protocol.machine.memory import Machine
+from ...protocol.plans import CallPlan, Form, RequestPlan
 from ...protocol.tickets import Manifest
-from ...protocol.trees import OBJECT, TENSOR
-from ...protocol.work import HANDLE, CallSpec, RequestSpec
 from .loading.session import Session, Values
 from .loading.watch import Watch
 
@@ -19,7 +19,7 @@ from .loading.watch import Watch
 class Loaded:
     """A call's code and shared values, for one version of the shared tensors."""
 
-    def __init__(self, session: Session, values: Values, call: CallSpec) -> None:
+    def __init__(self, session: Session, values: Values, call: CallPlan) -> None:
         handles = [session.handles[handle] for handle in call.handles]
         self.programs = [*(each.program for each in handles), values.program]
         session.process.activate(self.programs)
@@ -39,23 +39,19 @@ class Chunk:
 
     def __init__(self, session: Session, memory: Machine, description: int) -> None:
         self.session, self._memory = session, memory
-        call, request = session.parts.value(description)
-        self.call, self.request = CallSpec(*call), RequestSpec(*request)
-        places = self.request.places
+        call, request = session.parts.value(description, list)
+        self.call, self.request = CallPlan.read(call), RequestPlan.read(request)
+        places = [layout.places for layout in self.request.inputs]
         self.values = session.values(description, self.call.program, places[0])
-        counts = [max((place[0] + 1 for place in each.values()), default=0) for each in places]
+        counts = [max((place.bundle + 1 for place in each.values()), default=0) for each in places]
         self._bundle_edges = list(itertools.accumulate(counts, initial=0))
         # None stands for a snapshot's records.
-        self._inputs: list[tuple[str, np.dtype[Any], list[int]] | None] = []
-        for forms, has_records in zip(
-            self.request.input_rows, self.request.input_records, strict=True
-        ):
-            self._inputs += [(key, np.dtype(dtype), shape) for key, dtype, shape in forms]
-            self._inputs += [None] * has_records
+        self._inputs: list[Form | None] = []
+        for layout in self.request.inputs:
+            self._inputs += layout.rows
+            self._inputs += [None] * layout.has_records
         self._containers = {
-            name: tree
-            for name, tree in self.call.keywords.items()
-            if type(tree) is list and tree[0] not in (TENSOR, OBJECT, HANDLE)
+            name: tree for name, tree in self.call.keywords.items() if isinstance(tree, PartLeaf)
         }
 
     def enter(self, manifest: Manifest) -> None:
@@ -72,7 +68,7 @@ class Chunk:
         for form in self._inputs:
             if form:
                 view, at = memory.find(next(places), next(places))
-                self.rows[form[0]] = np.ndarray((count, *form[2]), form[1], view, at)
+                self.rows[form.key] = np.ndarray((count, *form.shape), form.dtype, view, at)
             else:
                 offsets = memory.window(next(places), next(places)).data.cast("q")
                 self.records.append((offsets, memory.window(next(places), next(places))))
@@ -98,9 +94,9 @@ class Chunk:
                 values.loaded.keywords[name] = values.fill(tree, call.numpy)
 
     def shared_cotangents(self) -> dict[str, Array]:
-        window, levels = self.session.parts.window, zip(self.request.places, self._bundle_edges)  # noqa: B905
+        window, levels = self.session.parts.window, zip(self.request.inputs, self._bundle_edges)  # noqa: B905
         return {
             key: np.ndarray(shape, dtype, window(self._bundles[first + position]), offset)
-            for places, first in itertools.islice(levels, 1, None)
-            for key, (position, offset, dtype, shape) in places.items()
+            for layout, first in itertools.islice(levels, 1, None)
+            for key, (position, offset, dtype, shape) in layout.places.items()
         }

@@ -6,8 +6,9 @@ from typing import Any
 
 import torch
 
+from ...protocol.plans import AUTOGRAD, TASK
 from ...protocol.tensors import nodes_behind, to_array
-from ...protocol.work import AUTOGRAD, TASK
+from ...protocol.work import Differences
 from .chunk import Chunk, Loaded
 from .gradients.autograd import Forward
 from .sample import Sample
@@ -15,8 +16,10 @@ from .sample import Sample
 _READS_GRADIENTS = frozenset({"grad", "step", "clip_grad_norm_"})
 
 
-def find(chunk: Chunk, loaded: Loaded, sample: Sample, forward: Forward, since: int) -> list[Any]:
-    """The record `work.DIFFERENCES`. Autograd's nodes from `since` on are this sample's."""
+def find(
+    chunk: Chunk, loaded: Loaded, sample: Sample, forward: Forward, since: int
+) -> Differences | None:
+    """Autograd's nodes from `since` on are this sample's."""
     texts, program = {}, chunk.values.program
     codes = [*program.scope.codes, *filter(None, [getattr(loaded.fn, "__code__", None)])]
     parameters = (value for value in sample.made.values() if type(value) is torch.nn.Parameter)
@@ -45,7 +48,7 @@ def find(chunk: Chunk, loaded: Loaded, sample: Sample, forward: Forward, since: 
                 "pass it as a keyword, or freeze it with requires_grad_(False)."
             )
     written = [key for key, value in sample.made.items() if _differs(value, sample.arrays[key])]
-    return [texts, written] if texts or written else []
+    return Differences(texts, written) if texts or written else None
 
 
 def _left_on(modules: list[torch.nn.Module]) -> Iterator[tuple[str, Any]]:

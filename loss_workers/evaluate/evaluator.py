@@ -21,6 +21,7 @@ from ...protocol.tickets import (
     Report,
     Ticket,
 )
+from ...protocol.work import CaughtWarning, FailureRecord
 from .chunk import Chunk
 from .group import Groups
 from .loading.process import Process
@@ -41,7 +42,7 @@ class Evaluator:
         self._sessions: dict[int, Session] = {}
         self._chunk = 0  # the one that is loaded
         self._groups: Groups | None = None
-        self._warnings: dict[tuple[Any, ...], None] = {}
+        self._warnings: dict[CaughtWarning, None] = {}
         self._logs = Logs(self._sample, process.inline)
         self._event, self._failed_at = FINISHED, -1
         # The last exception, where a debugger in this process can use it.
@@ -102,7 +103,7 @@ class Evaluator:
             records, logs.records, logs.counts = logs.records, [], {}
             self._mailbox.write(ticket.start, {work.LOGS: records})
         if self._warnings:
-            self._mailbox.write(ticket.start, {work.WARNINGS: list(map(list, self._warnings))})
+            self._mailbox.write(ticket.start, {work.WARNINGS: list(self._warnings)})
             self._warnings.clear()
         return timing
 
@@ -137,7 +138,7 @@ class Evaluator:
         text = with_versions(error) if isinstance(error, mismatch) else explain(error)
         if how == RAISED and isinstance(error, Warning):
             how = f"{RAISED} {_ancestry(type(error))}"
-        self._mailbox.write(unit, {work.FAILURE: [how, text], work.ERROR_TYPE: type_name(error)})
+        self._mailbox.write(unit, {work.FAILURE: FailureRecord(how, text, type_name(error))})
         if isinstance(error, MemoryError) or "DefaultCPUAllocator: can't allocate" in text:
             self._event = EXHAUSTED
         if is_fatal:
@@ -149,7 +150,7 @@ class Evaluator:
 
     def _remember(self, text: Any, category: type[Warning], file: str, line: int, *_: Any) -> None:
         if len(self._warnings) < _MOST_WARNINGS:
-            self._warnings[_ancestry(category), str(text), file, line] = None
+            self._warnings[CaughtWarning(_ancestry(category), str(text), file, line)] = None
 
 
 def _ancestry(category: type[Warning]) -> str:

@@ -5,14 +5,14 @@ from typing import Any
 import numpy as np
 import torch
 
+from ...protocol.plans import LOSS, CallPlan
 from ...protocol.tensors import dtype_named
-from ...protocol.work import LOSS, CallSpec
 from .gradients.autograd import Cotangents, Gradients
 from .outputs import Output
 from .sample import Sample
 
 
-def check_output(call: CallSpec, output: Output) -> None:
+def check_output(call: CallPlan, output: Output) -> None:
     values = list(output.values.values())
     if call.kind == LOSS and not values:
         # A plain number may overflow only in the dtype that the trainer gives it.
@@ -22,7 +22,7 @@ def check_output(call: CallSpec, output: Output) -> None:
 
 
 def check_gradients(
-    call: CallSpec, sample: Sample, gradients: Gradients, cotangents: Cotangents
+    call: CallPlan, sample: Sample, gradients: Gradients, cotangents: Cotangents
 ) -> None:
     # An overflow from further on is not this sample's fault, and GradScaler must see it.
     if not all(is_finite(each) for given in cotangents for each in given.values()):

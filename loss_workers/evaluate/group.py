@@ -10,9 +10,9 @@ import numpy as np
 import torch
 
 from ...protocol import seeding, work
+from ...protocol.plans import AUTOGRAD, LOSS, RETURNED, VALUE, VJP, Mode
 from ...protocol.tensors import is_inexact
 from ...protocol.tickets import LOADING, Board, Manifest, Ticket
-from ...protocol.work import AUTOGRAD, LOSS, RETURNED, VALUE, VJP
 from . import differences, finite
 from .chunk import Chunk, Loaded
 from .gradients import autograd, estimators, user_gradients
@@ -122,7 +122,7 @@ class Groups:
         if order:
             # Backward has the whole timeout, even if a death made it repeat the forward.
             self._board.begin(unit, self.timeout)
-        if not (order or request.eager):
+        if request.mode is Mode.VALUE:
             if forward and self._call.computed:
                 fields[work.REACHED] = autograd.reached(forward, self._call.computed)
         elif self._exact and forward:

@@ -9,9 +9,11 @@ import numpy as np
 import torch
 
 from ...protocol import trees
+from ...protocol.leaves import ArrayLeaf, TensorLeaf
+from ...protocol.plans import LAYER, LOSS, RETURNED, VALUE, CallPlan
 from ...protocol.tensors import dtype_name, dtype_named, to_array
-from ...protocol.trees import ARRAY, SPARSE, TENSOR, Tree
-from ...protocol.work import LAYER, LOSS, RETURNED, VALUE, CallSpec
+from ...protocol.trees import SparseNode, Tree
+from ...protocol.work import AuxRecord
 from .tracebacks import Misuse, describe
 
 _NOT_STACKED: frozenset[type] = frozenset({type(None), str})
@@ -24,10 +26,10 @@ class Output:
     tree: Tree  # for a loss, its value
     values: dict[str, Any]  # tensors, still attached; a task's may be arrays
     gradient: Any = None  # what came with the value under grad="returned"
-    aux: list[Any] | None = None  # its tree, and its arrays by key
+    aux: AuxRecord | None = None
 
 
-def take_apart(call: CallSpec, returned: Any) -> Output:
+def take_apart(call: CallPlan, returned: Any) -> Output:
     gradient = aux = None
     if call.source == RETURNED:
         form = "((value, aux), gradient)" if call.has_aux else "(value, gradient)"
@@ -68,7 +70,7 @@ def _pair(returned: Any, option: str, form: str) -> Any:
     return returned
 
 
-def _aux(aux: Any) -> list[Any]:
+def _aux(aux: Any) -> AuxRecord:
     values: dict[str, Any] = {}
     try:
         tree = trees.lift(aux, functools.partial(_task_leaf, values))
@@ -76,14 +78,14 @@ def _aux(aux: Any) -> list[Any]:
         raise Misuse(f"fn's aux cannot travel: {error}.") from None
     # Copies: an estimator runs fn again before they are written.
     arrays = (to_array(each) if torch.is_tensor(each) else each for each in values.values())
-    return [tree, dict(zip(values, map(np.array, arrays), strict=True))]
+    return AuxRecord(tree, dict(zip(values, map(np.array, arrays), strict=True)))
 
 
-def _layer_leaf(call: CallSpec, values: dict[str, Any], value: Any) -> Tree:
+def _layer_leaf(call: CallPlan, values: dict[str, Any], value: Any) -> Tree:
     key, tensor = f"o{len(values)}", _as_tensor(value, call)
     # The trainer narrows it again, where autograd can see that.
     values[key] = tensor.float() if tensor.dtype in _HALVES else tensor
-    return [TENSOR, key, dtype_name(tensor.dtype)]
+    return TensorLeaf(key, dtype_name(tensor.dtype))
 
 
 def _task_leaf(values: dict[str, Any], value: Any) -> Tree:
@@ -92,12 +94,12 @@ def _task_leaf(values: dict[str, Any], value: Any) -> Tree:
         if value.layout != torch.strided:
             sparse = value.detach().to_sparse_coo().coalesce()
             pieces = [_task_leaf(values, piece) for piece in (sparse.indices(), sparse.values())]
-            return [SPARSE, pieces, list(value.shape)]
+            return SparseNode(pieces, list(value.shape))
         values[key] = value
-        return [TENSOR, key, dtype_name(value.dtype)]
+        return TensorLeaf(key, dtype_name(value.dtype))
     if trees.is_plain_array(array := converted(value)):
         values[key] = array
-        return [ARRAY, key]
+        return ArrayLeaf(key)
     if isinstance(value, (np.str_, np.bytes_)):
         return value.item()
     raise Misuse(
@@ -106,7 +108,7 @@ def _task_leaf(values: dict[str, Any], value: Any) -> Tree:
     )
 
 
-def _loss(call: CallSpec, value: Any) -> tuple[float, dict[str, Any]]:
+def _loss(call: CallPlan, value: Any) -> tuple[float, dict[str, Any]]:
     if type(value) is float:
         return value, {}
     if isinstance(value, torch.Tensor):
@@ -124,7 +126,7 @@ def _loss(call: CallSpec, value: Any) -> tuple[float, dict[str, Any]]:
     raise Misuse(f"fn returned {describe(value)}; a loss must be one real scalar. {hint}")
 
 
-def _as_tensor(value: Any, call: CallSpec) -> torch.Tensor:
+def _as_tensor(value: Any, call: CallPlan) -> torch.Tensor:
     if isinstance(value, torch.Tensor) and value.layout == torch.strided:
         return value
     if type(value) is float:

@@ -7,9 +7,19 @@ import torch
 
 from ...protocol import records, trees
 from ...protocol.codec import Array
+from ...protocol.leaves import (
+    ArrayLeaf,
+    ItemLeaf,
+    KeyedLeaf,
+    Leaf,
+    RowLeaf,
+    SampleObjectLeaf,
+    TensorLeaf,
+)
+from ...protocol.plans import AUTOGRAD
 from ...protocol.tensors import to_tensor
-from ...protocol.trees import ARRAY, OBJECT, TENSOR, Tree
-from ...protocol.work import AUTOGRAD, ITEM, ROW, Item
+from ...protocol.trees import Tree
+from ...protocol.work import Item
 from .chunk import Chunk
 
 _NO_ITEMS = Item({})
@@ -35,7 +45,7 @@ class Sample:
             key: rows[position, ...] for key, rows in chunk.rows.items()
         }
         for offsets, block in chunk.records:
-            item = Item(*records.read(block, offsets[position] - offsets[0]))
+            item = Item.read(records.read(block, offsets[position] - offsets[0]))
             self.arrays.update(item.arrays)
             if item.trees:
                 self._item = item
@@ -53,7 +63,7 @@ class Sample:
         if self._item.pickled is not None:
             self._objects = self._chunk.session.unpickle(self._item.pickled, self._pickled_leaf)
         return [
-            self._row(tree) if tree[0] == ROW else trees.fill(tree, self._leaf)
+            self._row(tree) if type(tree) is RowLeaf else trees.fill(tree, self._leaf)
             for tree in self._chunk.call.arguments
         ]
 
@@ -62,47 +72,49 @@ class Sample:
 
     def tree(self, tree: Tree) -> Tree:
         """A list argument's own tree for this sample; any other tree as it is."""
-        is_item = type(tree) is list and tree[0] == ITEM
-        return trees.spelled_out(self._item.trees[tree[1]], {}) if is_item else tree
+        if isinstance(tree, ItemLeaf):
+            return trees.spelled_out(self._item.trees[tree.position], {})
+        return tree
 
     def keys(self, tree: Tree) -> Iterator[str]:
+        """Those of the sample's tensors and arrays in that argument."""
         for leaf in trees.leaves(tree):
-            if leaf[0] == ITEM:
-                yield from (inner[1] for inner in trees.leaves(self.tree(leaf)))
-            else:
-                yield leaf[1]
+            inner = trees.leaves(self.tree(leaf))
+            yield from (each.key for each in inner if isinstance(each, KeyedLeaf))
 
-    def _row(self, leaf: Tree) -> Any:
-        _, key, dtype = leaf
-        call, array = self._chunk.call, self.arrays[key]
-        if dtype is None:
+    def _row(self, leaf: RowLeaf) -> Any:
+        call, array = self._chunk.call, self.arrays[leaf.key]
+        if leaf.dtype is None:
             return array.copy() if array.ndim else array[()]
-        return array.copy() if call.numpy else self._tensor(key, dtype, key in call.trainable)
+        if call.numpy:
+            return array.copy()
+        return self._tensor(leaf.key, leaf.dtype, leaf.key in call.trainable)
 
-    def _leaf(self, leaf: Tree) -> Any:
-        tag = leaf[0]
-        if tag == ROW:
+    def _leaf(self, leaf: Leaf) -> Any:
+        if isinstance(leaf, RowLeaf):
             return self._row(leaf)
-        if tag == ITEM:
-            return trees.fill(self._item.trees[leaf[1]], self._leaf)
-        if tag not in (TENSOR, ARRAY):
-            own = tag == OBJECT and leaf[1] < 0
-            return self._objects[~leaf[1]] if own else self._chunk.values.leaf(leaf)
-        key = leaf[1]
+        if isinstance(leaf, ItemLeaf):
+            return trees.fill(self._item.trees[leaf.position], self._leaf)
+        if isinstance(leaf, SampleObjectLeaf):
+            return self._objects[leaf.position]
+        if not isinstance(leaf, (TensorLeaf, ArrayLeaf)):
+            return self._chunk.values.leaf(leaf)
+        key = leaf.key
         if key not in self.made:
-            self.made[key] = (
-                self.arrays[key].copy("F" if tag == ARRAY and leaf[4] else "C")
-                if tag == ARRAY or self._chunk.call.numpy
-                else self._tensor(key, leaf[2], key in self._item.trainable)
-            )
+            if isinstance(leaf, ArrayLeaf):
+                self.made[key] = self.arrays[key].copy("F" if leaf.is_fortran else "C")
+            elif self._chunk.call.numpy:
+                self.made[key] = self.arrays[key].copy()
+            else:
+                self.made[key] = self._tensor(key, leaf.dtype, key in self._item.trainable)
         return self.made[key]
 
-    def _pickled_leaf(self, leaf: Tree) -> Any:
-        if leaf[0] != TENSOR or not leaf[3] or leaf[1] in self.made:
+    def _pickled_leaf(self, leaf: Leaf) -> Any:
+        if not (isinstance(leaf, TensorLeaf) and leaf.is_parameter) or leaf.key in self.made:
             return self._leaf(leaf)
         # A module holds its parameters as they are, and they are leaves.
-        key = leaf[1]
-        parameter = torch.nn.Parameter(to_tensor(self.arrays[key], leaf[2]).clone(), leaf[4])
+        key, contents = leaf.key, to_tensor(self.arrays[leaf.key], leaf.dtype).clone()
+        parameter = torch.nn.Parameter(contents, leaf.requires_grad)
         if key in self._item.trainable:
             self.leaves[key] = parameter
         self.made[key] = parameter

@@ -9,10 +9,11 @@ import torch
 from ...protocol import records, work
 from ...protocol.codec import Array
 from ...protocol.machine.memory import Machine
+from ...protocol.plans import LOSS, VALUE
 from ...protocol.sums import Sum
 from ...protocol.tensors import to_array
 from ...protocol.tickets import Manifest
-from ...protocol.work import ATTACHED, DONE, LOSS, OMITTED, VALUE, WRITTEN
+from ...protocol.work import ATTACHED, DONE, OMITTED, WRITTEN, OutputRecord, SparseGradient
 from .chunk import Chunk
 from .gradients.autograd import Gradients
 from .outputs import Output
@@ -88,8 +89,8 @@ class Writer:
             elif key not in self._summed:
                 fields.setdefault(work.GRADIENTS, {})[key] = as_array(gradient)
             elif gradient.is_sparse:
-                pieces = [to_array(gradient._indices()), to_array(gradient._values())]
-                fields.setdefault(work.SPARSE_GRADIENTS, {})[key] = pieces
+                sparse = SparseGradient(to_array(gradient._indices()), to_array(gradient._values()))
+                fields.setdefault(work.SPARSE_GRADIENTS, {})[key] = sparse
             else:
                 shared.append((key, gradient.detach()))
         if fields:
@@ -135,7 +136,7 @@ class Writer:
                 self._marks[first + self._columns[key]] = WRITTEN | ATTACHED * (key in attached)
         else:
             arrays = {key: as_array(value) for key, value in values.items()}
-            fields[work.OUTPUT] = [output.tree, arrays, attached]
+            fields[work.OUTPUT] = OutputRecord(output.tree, arrays, attached)
 
     def _add(self, key: str, gradient: torch.Tensor) -> None:
         number = self._summed[key]

@@ -11,6 +11,7 @@ from hypothesis.extra import numpy as arrays
 
 from lossfleet.protocol import codec, trees
 from lossfleet.protocol.errors import ProtocolError
+from lossfleet.protocol.leaves import ObjectLeaf
 from lossfleet.protocol.machine.memory import TRAINER, Arena, SharedFile
 from lossfleet.protocol.tensors import dtype_name, to_array, to_tensor
 
@@ -77,11 +78,13 @@ def test_nested_values_come_back_identical(value):
 
     def leaf(array):
         lifted.append(array)
-        return [trees.ARRAY, len(lifted) - 1]
+        return ObjectLeaf(len(lifted) - 1)
 
     tree, received = over_the_wire([trees.lift(value, leaf), lifted])
     classes = {("Pair", *Pair._fields): Pair}
-    assert_identical(trees.fill(tree, lambda leaf: received[leaf[1]], classes), value)
+    assert_identical(
+        trees.fill(trees.read(tree), lambda leaf: received[leaf.position], classes), value
+    )
 
 
 @pytest.mark.parametrize("dtype", TORCH_DTYPES, ids=str)

@@ -299,7 +299,7 @@ WRONG = {
     "other fields": (BOTH, lambda reply, start: record(start, 2), "cannot be used"),
     "stray record": (
         BOTH,
-        lambda reply, start: record(-1, {work.FAILURE: [RAISED, ""]}),
+        lambda reply, start: record(-1, {work.FAILURE: [RAISED, "", None]}),
         "not in its",
     ),
     "stray failure": (

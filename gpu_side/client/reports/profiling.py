@@ -5,9 +5,10 @@ from typing import Any
 
 import torch
 
+from ....protocol.torch_internals import profiler_enabled
+
 _NOTHING = contextlib.nullcontext()
-_enabled = torch._C._autograd._profiler_enabled
 
 
 def named(name: str) -> contextlib.AbstractContextManager[Any]:
-    return torch.profiler.record_function(name) if _enabled() else _NOTHING
+    return torch.profiler.record_function(name) if profiler_enabled() else _NOTHING

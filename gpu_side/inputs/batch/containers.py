@@ -12,6 +12,7 @@ import torch
 from torch.utils.data import IterableDataset
 
 from ....protocol import trees
+from ....protocol.leaves import ObjectLeaf
 
 _BY_POSITION = ("iloc", "num_graphs", "to_tensordict")
 
@@ -62,13 +63,13 @@ def _as_it_is_now(item: Any) -> Any:
     """A reader may give the same buffer or dict again, filled with the next sample."""
     copies: dict[int, Any] = {}
 
-    def leaf(value: Any) -> trees.Tree:
+    def leaf(value: Any) -> ObjectLeaf:
         if id(value) not in copies:
             copies[id(value)] = _copy_of_data(value)
-        return [trees.OBJECT, id(value)]
+        return ObjectLeaf(id(value))
 
     try:
-        return trees.fill(trees.lift(item, leaf, leaf), lambda each: copies[each[1]])
+        return trees.fill(trees.lift(item, leaf, leaf), lambda each: copies[each.position])
     except trees.TooDeep:
         return item  # The call refuses it, and names the sample.
 

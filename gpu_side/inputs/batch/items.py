@@ -11,8 +11,8 @@ import numpy as np
 import torch
 
 from ....protocol import mirror, trees
-from ....protocol.trees import OBJECT, Tree
-from ....protocol.work import LENT
+from ....protocol.leaves import Leaf, LentLeaf, SampleObjectLeaf
+from ....protocol.trees import Tree
 from ..code.capture import Capture, is_plain, reduce_lifted, reduce_object, refusal, refuse_wrapper
 from ..code.generators import GENERATORS, is_global_generator
 from ..code.native import is_native
@@ -49,7 +49,7 @@ class Item:
         self.tensors: dict[str, Any] = {}
         self.text_bytes = 0  # of its strings and bytes
         self._capture, self._modules, self._index = capture, modules, index
-        self._leaves: dict[int, Tree] = {}
+        self._leaves: dict[int, Leaf] = {}
         self._objects: list[Any] = []
         self._names: list[str] = []
         self._instances: dict[int, Any] = {}  # by id: each object, and how it was reduced
@@ -61,7 +61,7 @@ class Item:
         for value, name in zip(values, names, strict=True):
             self._capture.blame = name
             try:
-                found.append(trees.lift(value, self._leaf, self._capture.kind, UNSIZED))
+                found.append(trees.lift(value, self._text_or_leaf, self._capture.kind, UNSIZED))
             except Exception as error:
                 raise refusal(f"sample {self._index} of {name}", error) from error
         if not self._objects:
@@ -87,20 +87,23 @@ class Item:
         self._memo = memo
         self._described[1] = self._pickle(self._objects)
 
-    def _leaf(self, value: Any) -> Tree:
-        if type(value) in (str, bytes):
+    def _text_or_leaf(self, value: Any) -> Tree:
+        if type(value) is str or type(value) is bytes:
             self.text_bytes += len(value)
             return value
+        return self._leaf(value)
+
+    def _leaf(self, value: Any) -> Leaf:
         leaf = self._leaves.get(id(value))
         if leaf is not None:
             return leaf
         if is_dense(value) or trees.is_plain_array(value):
-            leaf = leaf_of(f"s{len(self.tensors)}", value)
-            self.tensors[leaf[1]] = value
+            key = f"s{len(self.tensors)}"
+            leaf, self.tensors[key] = leaf_of(key, value), value
         elif self._is_shared(value):
             return self._capture.leaf(value)
         else:
-            leaf = [OBJECT, ~len(self._objects)]  # negative: the sample's, not the program's
+            leaf = SampleObjectLeaf(len(self._objects))
             self._objects.append(value)
             self._names.append(self._capture.blame)
         self._leaves[id(value)] = leaf
@@ -123,7 +126,7 @@ class Item:
     def reduce(self, value: Any) -> Any:
         self._last = value
         if self._is_shared(value):
-            return mirror.lifted, (self._capture.leaf(value),)
+            return mirror.lifted, tuple(self._capture.leaf(value))
         if isinstance(value, GENERATORS):
             self._capture.generator = type(value).__name__, f"sample {self._index}"
         if not mirror.is_python_object(value):
@@ -135,7 +138,7 @@ class Item:
         has_iterators = type(reduced) is tuple and any(reduced[3:5])
         self._instances[id(value)] = value, lifted, None if has_iterators else reduced
         if id(value) in self._memo and (lifted or is_plain(value, reduced)):
-            return mirror.lifted, ([LENT, self._memo[id(value)][0]],), *reduced[2:]
+            return mirror.lifted, tuple(LentLeaf(self._memo[id(value)][0])), *reduced[2:]
         return reduced
 
     def _pickle(self, value: Any) -> bytes:

@@ -10,9 +10,9 @@ import torch
 from torch.nn.utils.rnn import PackedSequence
 
 from ....protocol import trees
+from ....protocol.leaves import ItemLeaf, KeyedLeaf, RowLeaf
 from ....protocol.tensors import dtype_name
-from ....protocol.trees import ARRAY, DICT, NAMED, TENSOR, Tree
-from ....protocol.work import ITEM, ROW
+from ....protocol.trees import DictNode, NamedTupleNode, Tree
 from ..code.capture import Capture, refusal
 from ..specs import dtype_for_fn, is_dense
 from . import containers
@@ -76,8 +76,9 @@ class Batch:
         """A sample's tensors and arrays outside objects, in order, each with its argument."""
         for number, tree in enumerate(self.arguments):
             for leaf in trees.leaves(tree):
-                inner = trees.leaves(self.items[index][0][leaf[1]]) if leaf[0] == ITEM else [leaf]
-                yield from ((number, each[1]) for each in inner if each[0] in (ROW, TENSOR, ARRAY))
+                is_item = isinstance(leaf, ItemLeaf)
+                inner = trees.leaves(self.items[index][0][leaf.position]) if is_item else [leaf]
+                yield from ((number, each.key) for each in inner if isinstance(each, KeyedLeaf))
 
     def holders(self, index: int) -> dict[str, list[int]]:
         """The arguments in which each of a sample's tensors stands."""
@@ -109,12 +110,12 @@ class Batch:
         if fields:
             named = zip(fields, value, strict=True)
             items = [self._split(item, f"{name}.{field}", depth + 1) for field, item in named]
-            return [NAMED, items, list(fields), self._capture.kind(cls), cls.__name__]
+            return NamedTupleNode(items, list(fields), cls.__name__, self._capture.kind(cls))
         assert structure
         pairs, make = list(structure[0].items()), structure[1]
         items = [self._split(item, f"{name}[{key!r}]", depth + 1) for key, item in pairs]
         keys = [self._capture.tree(key, name) for key, _ in pairs]
-        return [DICT, items, keys, None if make is None else self._capture.leaf(make)]
+        return DictNode(items, keys, None if make is None else self._capture.leaf(make))
 
     def _split_array(self, value: Any, name: str) -> Tree:
         dimensions = self._dimensions
@@ -135,7 +136,7 @@ class Batch:
             value = value.reshape(math.prod(self.shape), *value.shape[dimensions:])
         key = f"r{len(self.rows)}"
         self.rows[key] = value
-        return [ROW, key, dtype_name(dtype_for_fn(value)) if dense else None]
+        return RowLeaf(key, dtype_name(dtype_for_fn(value)) if dense else None)
 
     def _split_list(self, items: Any, name: str) -> Tree:
         try:
@@ -155,7 +156,7 @@ class Batch:
             items = [inner for item in items for inner in item]
         self._agree(tuple(shape), name)
         self._lists.append((name, items))
-        return [ITEM, len(self._lists) - 1]
+        return ItemLeaf(len(self._lists) - 1)
 
     def _agree(self, shape: tuple[int, ...], name: str) -> None:
         if not self._first:

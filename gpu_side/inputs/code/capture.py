@@ -13,9 +13,9 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from ....protocol import mirror, trees
+from ....protocol.leaves import FileLeaf, HandleLeaf, Leaf, ObjectLeaf
 from ....protocol.machine import system
-from ....protocol.trees import OBJECT, Tree
-from ....protocol.work import FILE, HANDLE
+from ....protocol.trees import Tree
 from ..handles import Handle
 from ..parts import Part, Store
 from ..specs import NotDense, is_dense, leaf_of, requires_grad
@@ -78,7 +78,7 @@ class Capture:
         # Each sample's objects by id, and what to call with the memo if the program has some too.
         self.samples: list[tuple[dict[int, Any], Callable[[dict[int, Any]], None]]] = []
         self.blame = "fn"  # the argument that objects are found in, for errors
-        self._leaves: dict[int, Tree] = {}
+        self._leaves: dict[int, Leaf] = {}
         self._pickled: set[int] = set()  # the ids of what lies inside the program
         self._seen: set[int] = set()  # the ids of its other objects
         self._objects: list[Any] = []
@@ -95,7 +95,7 @@ class Capture:
         self.blame = name
         return function if function is None or isinstance(function, str) else self.leaf(function)
 
-    def leaf(self, value: Any) -> Tree:
+    def leaf(self, value: Any) -> Leaf:
         leaf = self._leaves.get(id(value))
         if leaf is not None:
             return leaf
@@ -104,16 +104,16 @@ class Capture:
         if self._files and (leaf := _file_leaf(value)):
             return leaf
         if is_dense(value) or trees.is_plain_array(value):
-            leaf = leaf_of(f"w{len(self.tensors)}", value)
-            self.tensors[leaf[1]] = value
+            key = f"w{len(self.tensors)}"
+            leaf, self.tensors[key] = leaf_of(key, value), value
         else:
-            leaf = [OBJECT, len(self._objects)]
+            leaf = ObjectLeaf(len(self._objects))
             self._objects.append(value)
             self._blames.append(self.blame)
         self._leaves[id(value)] = leaf
         return leaf
 
-    def kind(self, cls: type) -> Tree:
+    def kind(self, cls: type) -> Leaf | None:
         """A class for a container. A named tuple with no methods can do without."""
         if fields := getattr(cls, "_fields", None):
             self.named_tuples[cls.__name__, *fields] = cls
@@ -164,13 +164,13 @@ class Capture:
             for key, value in self.tensors.items()
         }
 
-    def _handle(self, handle: Handle) -> Tree:
+    def _handle(self, handle: Handle) -> HandleLeaf:
         if handle.store is not self.store:
             raise Unfit("it is a handle from another fleet; make one with this fleet")
         if not handle.parts:
             raise Unfit("it is a handle that has been closed")
         self.handles[handle.parts[0].id] = handle
-        return [HANDLE, handle.parts[0].id]
+        return HandleLeaf(handle.parts[0].id)
 
     def _special(self, value: Any) -> Any:
         if isinstance(value, torch.nn.Module):
@@ -197,12 +197,16 @@ class Capture:
         return "fn"
 
 
-def _file_leaf(value: Any) -> Tree:
+def _file_leaf(value: Any) -> FileLeaf | None:
     if not trees.is_plain_array(value) or value.flags.writeable or not value.flags.forc:
         return None
     found = system.file_behind(value) if value.size else None
-    order = "F" if value.flags.fnc else "C"
-    return found and [FILE, *found, value.dtype.str, list(value.shape), order]
+    if not found:
+        return None
+    path, inode, offset = found
+    return FileLeaf(
+        path, inode, offset, value.dtype.str, list(value.shape), "F" if value.flags.fnc else "C"
+    )
 
 
 def refuse_wrapper(module: torch.nn.Module) -> None:
@@ -213,10 +217,10 @@ def refuse_wrapper(module: torch.nn.Module) -> None:
         )
 
 
-def reduce_lifted(value: Any, leaf: Callable[[Any], Tree]) -> Any:
+def reduce_lifted(value: Any, leaf: Callable[[Any], Leaf]) -> Any:
     """A reduce tuple that leaves a tensor, an array or a handle out of a pickle, or None."""
     if isinstance(value, Handle) or trees.is_plain_array(value) or is_dense(value):
-        return mirror.lifted, (leaf(value),)
+        return mirror.lifted, tuple(leaf(value))
     if isinstance(value, torch.nn.Module) and "parametrizations" in value._modules:
         # It refuses to be pickled because its class is made on the fly; such classes travel here.
         state = type(value).__bases__[0].__getstate__(value)  # type: ignore[call-arg]

@@ -12,8 +12,8 @@ import torch
 
 from ....protocol import seeding
 from ....protocol.codec import Array
+from ....protocol.plans import VALUE, cotangent_key
 from ....protocol.tensors import nodes_behind
-from ....protocol.work import VALUE, cotangent_key
 from ..chunk import Chunk
 from ..outputs import Output
 from ..sample import Sample

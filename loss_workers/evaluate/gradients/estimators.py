@@ -10,8 +10,8 @@ from typing import NamedTuple
 import numpy as np
 
 from ....protocol.codec import Array
+from ....protocol.plans import FINITE, LOSS, VALUE, CallPlan
 from ....protocol.tensors import to_array
-from ....protocol.work import FINITE, LOSS, VALUE, CallSpec
 from ..outputs import Output
 from ..sample import Sample
 from ..tracebacks import Misuse
@@ -89,7 +89,7 @@ def _among_neighbours(sizes: Array) -> Array:
 
 
 def estimate(
-    call: CallSpec,
+    call: CallPlan,
     sample: Sample,
     piece: int,
     pieces: int,

@@ -9,9 +9,10 @@ import torch
 
 from ....protocol import seeding, trees
 from ....protocol.codec import Array
+from ....protocol.leaves import KeyedLeaf, TensorLeaf
+from ....protocol.plans import VALUE
 from ....protocol.tensors import to_array
-from ....protocol.trees import DICT, LIST, NAMED, TUPLE, Tree
-from ....protocol.work import VALUE
+from ....protocol.trees import Container, DictNode, Tree
 from ..chunk import Chunk
 from ..outputs import converted
 from ..sample import Sample
@@ -31,8 +32,8 @@ def as_returned(
 def by_vjp(chunk: Chunk, sample: Sample, forward: Forward, cotangents: Cotangents) -> Gradients:
     output, call = forward.output, chunk.call
 
-    def cotangent(leaf: Tree) -> Any:
-        value, given = output.values[leaf[1]], cotangents[0].get(leaf[1])
+    def cotangent(leaf: TensorLeaf) -> Any:
+        value, given = output.values[leaf.key], cotangents[0].get(leaf.key)
         tensor = (
             torch.zeros_like(value) if given is None else torch.tensor(given, dtype=value.dtype)
         )
@@ -69,25 +70,22 @@ class _Filing:
 
     def _file(self, tree: Tree, gradient: Any, path: tuple[Any, ...]) -> None:
         tree = self._sample.tree(tree)
-        if type(tree) is not list:
-            return
-        key = tree[1]
-        if tree[0] in (LIST, TUPLE, NAMED, DICT):
+        if isinstance(tree, Container):
             if any(key in self._trainable for key in self._sample.keys(tree)):
                 self._file_each(tree, gradient, path)
-        elif key in self._trainable:
+        elif isinstance(tree, KeyedLeaf) and (key := tree.key) in self._trainable:
             array = self._array(gradient, self._sample.arrays[key], path)
             self._found[key] = self._found[key] + array if key in self._found else array
 
-    def _file_each(self, tree: Tree, gradient: Any, path: tuple[Any, ...]) -> None:
-        items = tree[1]
-        if tree[0] == DICT:
+    def _file_each(self, tree: Container, gradient: Any, path: tuple[Any, ...]) -> None:
+        items = tree.items
+        if isinstance(tree, DictNode):
             if dataclasses.is_dataclass(gradient):
                 names = (field.name for field in dataclasses.fields(gradient))
                 gradient = {name: getattr(gradient, name) for name in names}
             if not isinstance(gradient, Mapping):
                 raise self._complaint(gradient, path, "a dict")
-            for key, item in zip(tree[2], items, strict=True):
+            for key, item in zip(tree.keys, items, strict=True):
                 name = trees.fill(key, repr)
                 self._file(item, gradient.get(name), (*path, name))
         elif isinstance(gradient, (list, tuple)) and len(gradient) == len(items):

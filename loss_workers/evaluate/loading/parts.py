@@ -3,13 +3,15 @@
 import gc
 import mmap
 import weakref
-from collections.abc import Collection, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, TypeVar, cast
 
 from ....protocol import records
 from ....protocol.codec import Array
 from ....protocol.machine.memory import Machine
 from .slots import Bundle
+
+Value = TypeVar("Value")
 
 # A collection costs less than a private copy of this many bytes.
 _WORTH_COLLECTING = 8 << 20
@@ -25,10 +27,11 @@ class Parts:
     def window(self, part: int) -> Array:
         return self._memory.window(*self.places[part])
 
-    def value(self, part: int) -> Any:
+    def value(self, part: int, read: Callable[[Any], Value]) -> Value:
+        """The part's record, read once. `read` gives its plain lists their types."""
         if part not in self._values:
-            self._values[part] = records.read(self.window(part).copy())
-        return self._values[part]
+            self._values[part] = read(records.read(self.window(part).copy()))
+        return cast(Value, self._values[part])
 
     def map(self, part: int) -> Bundle:
         address, size = self.places[part]

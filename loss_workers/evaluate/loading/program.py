@@ -20,7 +20,7 @@ from torch.utils._pytree import tree_leaves
 
 from ....protocol import mirror
 from ....protocol.codec import Array
-from ....protocol.trees import Tree
+from ....protocol.leaves import Leaf
 from .slots import Slot
 
 _HOLDERS = (
@@ -76,13 +76,13 @@ class Program:
         self._inputs: object = None
         self._copies: list[tuple[Any, Any]] = []
 
-    def load(self, data: Array, leaf: Callable[[Tree], Any]) -> None:
+    def load(self, data: Array, leaf: Callable[[Leaf], Any]) -> None:
         """`leaf` must put the slots that it makes in `slots`."""
         made: dict[int, Any] = {}
         lifted: set[int] = set()
         reads = _Reads()
 
-        def noting(tree: Tree) -> Any:
+        def noting(tree: Leaf) -> Any:
             with torch._C.DisableTorchFunction():
                 value = leaf(tree)
             if id(value) not in lifted:
@@ -170,5 +170,5 @@ def _swap_state(value: Any, state: dict[str, Any]) -> dict[str, Any]:
     return before
 
 
-def _nothing(leaf: Tree) -> None:
+def _nothing(leaf: Leaf) -> None:
     raise LookupError(f"{leaf} was asked for after its program had loaded")

@@ -12,10 +12,20 @@ from typing import Any
 
 import numpy as np
 
-from ....protocol import mirror, seeding, trees, work
+from ....protocol import mirror, seeding, trees
+from ....protocol.leaves import (
+    ArrayLeaf,
+    FileLeaf,
+    HandleLeaf,
+    Leaf,
+    LentLeaf,
+    ObjectLeaf,
+    PartLeaf,
+    TensorLeaf,
+)
 from ....protocol.machine.memory import Machine
+from ....protocol.plans import Constant, Places
 from ....protocol.trees import Tree
-from ....protocol.work import Constant, Places
 from ..tracebacks import Misuse, explain
 from .parts import Parts
 from .process import Process
@@ -69,28 +79,28 @@ class Values:
         self._new = self._own = {}
         self._mapped = {}
 
-    def leaf(self, leaf: Tree, numpy: bool = False) -> Any:
-        tag = leaf[0]
-        if tag == trees.OBJECT:
-            return self.program.objects[leaf[1]]
-        if tag == work.LENT:
-            return self._session.loans.lend(self.program.instances[leaf[1]])
-        if tag == work.PART:
-            return self.fill(self._session.parts.value(leaf[1]), numpy)
-        if tag == work.HANDLE:
-            return self._session.handles[leaf[1]].value(numpy)
-        if tag == work.FILE:
+    def leaf(self, leaf: Leaf, numpy: bool = False) -> Any:
+        if isinstance(leaf, ObjectLeaf):
+            return self.program.objects[leaf.position]
+        if isinstance(leaf, LentLeaf):
+            return self._session.loans.lend(self.program.instances[leaf.position])
+        if isinstance(leaf, PartLeaf):
+            return self.fill(self._session.parts.value(leaf.part, trees.read), numpy)
+        if isinstance(leaf, HandleLeaf):
+            return self._session.handles[leaf.part].value(numpy)
+        if isinstance(leaf, FileLeaf):
             if repr(leaf) not in self._files:
-                self._files[repr(leaf)] = _mapped_file(*leaf[1:])
+                self._files[repr(leaf)] = _mapped_file(leaf)
             return self._files[repr(leaf)]
-        key = leaf[1]
+        assert isinstance(leaf, (TensorLeaf, ArrayLeaf))
+        key = leaf.key
         slot = self.program.slots.get(key) or self._new.get(key)
         if slot is None:
             slot = self._new[key] = Slot(leaf, self._bundle(key), self._places[key])
         return slot.array if numpy else slot.value
 
     def fill(self, tree: Tree, numpy: bool = False) -> Any:
-        if type(tree) is not list:
+        if not isinstance(tree, tuple):
             return tree
         return trees.fill(tree, functools.partial(self.leaf, numpy=numpy))
 
@@ -99,13 +109,13 @@ class Values:
 
     def _fits(self, slot: Slot) -> bool:
         assert self._bundles is not None
-        place = self._places[slot.leaf[1]]
-        return slot.lies_at(self._bundles[place[0]], place)
+        place = self._places[slot.leaf.key]
+        return slot.lies_at(self._bundles[place.bundle], place)
 
     def _bundle(self, key: str) -> Bundle:
         """By position: two bundles with the same contents are one part, but two mappings."""
         assert self._bundles is not None
-        position = self._places[key][0]
+        position = self._places[key].bundle
         if position not in self._mapped:
             self._mapped[position] = self._session.parts.map(self._bundles[position])
         return self._mapped[position]
@@ -126,11 +136,15 @@ class Values:
         return program
 
 
-def _mapped_file(path: str, inode: int, offset: int, dtype: str, shape: Any, order: Any) -> Any:
-    with open(path, "rb") as file:
-        if os.fstat(file.fileno()).st_ino != inode:
-            raise Misuse(f"{path} has been replaced since its memmap was given to fleet.share.")
-        return np.memmap(file, dtype, "r", offset, tuple(shape), order)
+def _mapped_file(leaf: FileLeaf) -> Any:
+    with open(leaf.path, "rb") as file:
+        if os.fstat(file.fileno()).st_ino != leaf.inode:
+            raise Misuse(
+                f"{leaf.path} has been replaced since its memmap was given to fleet.share."
+            )
+        return np.memmap(
+            file, np.dtype(leaf.dtype), "r", leaf.offset, tuple(leaf.shape), leaf.order
+        )
 
 
 class Handle:
@@ -196,7 +210,7 @@ class Session:
 
     def handle(self, part: int) -> Handle:
         if part not in self.handles:
-            constant = Constant(*self.parts.value(part))
+            constant = self.parts.value(part, Constant.read)
             try:
                 self.handles[part] = Handle(self, constant)
             except Exception as error:
@@ -205,7 +219,7 @@ class Session:
                 raise Misuse(f"the fleet's initializer failed: {explain(error)}") from error
         return self.handles[part]
 
-    def unpickle(self, data: bytes, leaf: Callable[[Tree], Any]) -> list[Any]:
+    def unpickle(self, data: bytes, leaf: Callable[[Leaf], Any]) -> list[Any]:
         self.process.refuse_if_restricted()
         objects: list[Any] = unpickle(data, mirror.Scope(self.mirrors, leaf))[0]
         return objects

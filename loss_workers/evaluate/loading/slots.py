@@ -7,10 +7,11 @@ import numpy as np
 import torch
 
 from ....protocol.codec import Array
+from ....protocol.leaves import ArrayLeaf, TensorLeaf
 from ....protocol.machine import system
 from ....protocol.machine.memory import SharedFile
+from ....protocol.plans import Place
 from ....protocol.tensors import to_tensor
-from ....protocol.trees import TENSOR, Tree
 
 
 class Bundle:
@@ -43,41 +44,53 @@ class Bundle:
 
 
 class Slot:
-    """One shared tensor or array. `place` is as in `work.Places`."""
+    """One shared tensor or array."""
 
-    __slots__ = ("array", "bundle", "is_parameter", "is_tensor", "leaf", "offset", "value")
+    __slots__ = (
+        "array",
+        "bundle",
+        "is_parameter",
+        "is_tensor",
+        "leaf",
+        "offset",
+        "requires_grad",
+        "value",
+    )
 
-    def __init__(self, leaf: Tree, bundle: Bundle, place: list[Any]) -> None:
-        self.leaf, self.is_tensor = leaf, leaf[0] == TENSOR
-        self.is_parameter = self.is_tensor and (leaf[3] or leaf[4])
+    def __init__(self, leaf: TensorLeaf | ArrayLeaf, bundle: Bundle, place: Place) -> None:
+        self.leaf, self.is_tensor = leaf, isinstance(leaf, TensorLeaf)
+        self.requires_grad = isinstance(leaf, TensorLeaf) and leaf.requires_grad
+        self.is_parameter = self.requires_grad or (
+            isinstance(leaf, TensorLeaf) and leaf.is_parameter
+        )
         self.bundle: Bundle | None
         self.array: Array
         self._view(bundle, place)
         self.value: Any = self.array
-        if self.is_tensor:
-            tensor = to_tensor(self.array, leaf[2])
-            wrap = torch.nn.Parameter if leaf[3] else torch.Tensor.requires_grad_
-            self.value = wrap(tensor, leaf[4])
+        if isinstance(leaf, TensorLeaf):
+            tensor = to_tensor(self.array, leaf.dtype)
+            wrap = torch.nn.Parameter if leaf.is_parameter else torch.Tensor.requires_grad_
+            self.value = wrap(tensor, leaf.requires_grad)
 
-    def lies_at(self, part: int, place: list[Any]) -> bool:
-        return self.bundle is not None and (self.bundle.part, self.offset) == (part, place[1])
+    def lies_at(self, part: int, place: Place) -> bool:
+        return self.bundle is not None and (self.bundle.part, self.offset) == (part, place.offset)
 
-    def move(self, bundle: Bundle, place: list[Any]) -> None:
+    def move(self, bundle: Bundle, place: Place) -> None:
         """Gives the same tensor other contents. Views of the old ones, in kept graphs, stay."""
         self._view(bundle, place)
         self.reset()
 
     def reset(self) -> None:
         if self.is_tensor:
-            self.value.data = to_tensor(self.array, self.leaf[2])
+            self.value.data = to_tensor(self.array, self.leaf.dtype)
 
     def vacate(self) -> None:
         self.bundle, self.array = None, np.empty(0, self.array.dtype)
         self.reset()
 
-    def _view(self, bundle: Bundle, place: list[Any]) -> None:
+    def _view(self, bundle: Bundle, place: Place) -> None:
         _, self.offset, dtype, shape = place
         self.bundle = bundle
         array: Array = np.ndarray(shape, dtype, bundle.array, self.offset)
         # An array in Fortran's order has travelled as its transpose.
-        self.array = array.T if not self.is_tensor and self.leaf[4] else array
+        self.array = array.T if isinstance(self.leaf, ArrayLeaf) and self.leaf.is_fortran else array

@@ -10,6 +10,7 @@ import torch
 
 from ....protocol.machine import system
 from ....protocol.tensors import to_array
+from ....protocol.work import ChangedBuffer
 from ..tracebacks import Misuse
 from .slots import Bundle, Slot
 
@@ -71,14 +72,13 @@ class Watch:
             warnings.warn(_CHANGED_CONSTANT, stacklevel=1)
         return True
 
-    def buffers(self) -> list[list[Any]]:
-        """The changed buffers, as the record `work.BUFFERS` has them."""
-        found = [(slot.leaf[1], slot.value) for slot in self._changed]
-        found += [(place, table.get(name)) for table, name, _, place in self._rebound]
-        return [
-            [place, (to_array(value) if isinstance(value, torch.Tensor) else value).copy()]
-            for place, value in found
-            if value is not None
+    def buffers(self) -> list[ChangedBuffer]:
+        """The buffers that fn has written into or replaced, with copies of their contents."""
+        found = [ChangedBuffer(_copy(slot.value), slot.leaf.key) for slot in self._changed]
+        return found + [
+            ChangedBuffer(_copy(table[name]), module=place[0], name=name)
+            for table, name, _, place in self._rebound
+            if table.get(name) is not None
         ]
 
     def restore(self) -> None:
@@ -122,10 +122,10 @@ class Watch:
         # A backward() inside fn must not leave its gradient to the next sample, nor
         # requires_grad_(False) a frozen parameter.
         for slot, (_, trainable, gradient) in zip(self._tensor_slots, states, strict=True):
-            if gradient is not None or trainable is not slot.leaf[4]:
+            if gradient is not None or trainable is not slot.requires_grad:
                 self.dropped_gradient |= gradient is not None
                 slot.value.grad = None
-                slot.value.requires_grad_(slot.leaf[4])
+                slot.value.requires_grad_(slot.requires_grad)
         return bool(self._written or self._changed or self._rebound)
 
     def _find_changed(self, pointers: list[int], versions: list[int]) -> list[Slot]:
@@ -144,3 +144,7 @@ class Watch:
                 and slot.bundle.differs(slot.offset, slot.array.nbytes)
             )
         ]
+
+
+def _copy(value: Any) -> Any:
+    return (to_array(value) if isinstance(value, torch.Tensor) else value).copy()

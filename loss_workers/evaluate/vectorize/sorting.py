@@ -11,8 +11,9 @@ from torch._functorch.predispatch import lazy_load_decompositions
 from torch.utils._pytree import tree_map_only
 
 from ....protocol import seeding, work
+from ....protocol.plans import COMPARE, LOSS, VALUE, Mode
 from ....protocol.tickets import SEVERAL, Board
-from ....protocol.work import LOSS, VALUE, Tally
+from ....protocol.work import Tally
 from .. import finite
 from ..chunk import Chunk, Loaded
 from ..gradients import autograd
@@ -56,7 +57,7 @@ class Vectorizer:
     def run(self, units: list[int], loaded: Loaded) -> list[int]:
         """Returns the units that are left, in order. Their errors will show when they run alone."""
         chunk = self._chunk
-        self._compares = chunk.request.vectorize == work.COMPARE
+        self._compares = chunk.request.vectorize == COMPARE
         self._differs, self._bytes, self._seconds = False, 0, 0.0
         alike: dict[Hashable, list[int]] = {}
         left = []
@@ -89,7 +90,7 @@ class Vectorizer:
         together = len(units) - len(left)
         tally = Tally(together, len(causes), cause, self._differs, self._bytes, self._seconds)
         if together or causes:
-            self._writer.note(units[0], {work.TALLY: list(tally)})
+            self._writer.note(units[0], {work.TALLY: tally})
         return sorted(left)
 
     def _attempt(self, units: list[int], loaded: Loaded) -> None:
@@ -126,7 +127,7 @@ class Vectorizer:
         began = perf_counter()
         fields: dict[str, Any] = {}
         gradients: Gradients = {}
-        if request.order or request.eager:
+        if request.mode is not Mode.VALUE:
             board.begin(SEVERAL, self._loop.timeout)
             gradients = autograd.by_autograd(chunk, stacked, forward, cotangents)
             _require_no_writes(loaded)

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 
 from ....protocol.codec import Array
+from ....protocol.leaves import Leaf, TensorLeaf
 from ....protocol.tensors import to_tensor
-from ....protocol.trees import TENSOR, Tree
 from ..chunk import Chunk
 from ..sample import Sample, cotangents_among
 from .signals import CannotVectorize, SamplesDisagree
@@ -70,7 +70,7 @@ class Stacked(Sample):
         self.tensors[key] = stack.clone()
         return stack.detach()[0]
 
-    def _pickled_leaf(self, leaf: Tree) -> Any:
-        if leaf[0] == TENSOR and leaf[3]:
+    def _pickled_leaf(self, leaf: Leaf) -> Any:
+        if isinstance(leaf, TensorLeaf) and leaf.is_parameter:
             raise CannotVectorize("each sample has parameters of its own")
         return self._leaf(leaf)

@@ -1,0 +1,73 @@
+"""Every private name of torch that lossfleet uses. No other file spells one out.
+
+A name is looked up when it is first asked for, as ``from torch_internals import run_backward``. So
+this module loads without torch, and a name that a new torch lacks stops only the code that needs
+it, with an error that says which. A test looks up every name, and lists those that are gone.
+"""
+
+import operator
+import pkgutil
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from .errors import FleetError
+
+# What each name stands for, as "module:attribute".
+NAMES = {
+    # Autograd.
+    "run_backward": "torch.autograd:Variable._execution_engine.run_backward",
+    "next_node_number": "torch._C._autograd:_get_sequence_nr",
+    "backward_keeps_graph": "torch._C._autograd:_get_current_graph_task_keep_graph",
+    "top_saved_tensors_hooks": "torch._C._autograd:_top_saved_tensors_default_hooks",
+    "pop_saved_tensors_hooks": "torch._C._autograd:_pop_saved_tensors_default_hooks",
+    "push_saved_tensors_hooks": "torch._C._autograd:_push_saved_tensors_default_hooks",
+    # torch.func.
+    "transforms_active": "torch._C:_are_functorch_transforms_active",
+    "without_transforms": "torch._C:_DisableFuncTorch",
+    "is_wrapped_by_transform": "torch._C._functorch:is_functorch_wrapped_tensor",
+    "unwrap_one_transform": "torch._C._functorch:get_unwrapped",
+    "unwrap_dead_wrappers": "torch._functorch.utils:unwrap_dead_wrappers",
+    "active_transforms": "torch._functorch.pyfunctorch:retrieve_all_functorch_interpreters",
+    "VmapInterpreter": "torch._functorch.pyfunctorch:VmapInterpreter",
+    "add_batch_dim": "torch._C._functorch:_add_batch_dim",
+    # The older vmap, behind ``is_grads_batched=True``.
+    "is_legacy_batched": "torch._C._functorch:is_legacy_batchedtensor",
+    "add_legacy_batch_dim": "torch:_add_batch_dim",
+    "remove_legacy_batch_dim": "torch:_remove_batch_dim",
+    # Tensors.
+    "flatten_dense_tensors": "torch._C._nn:flatten_dense_tensors",
+    "copy_each": "torch:_foreach_copy_",
+    # The compiler, the tracer and the profiler.
+    "set_compiler_strategy": "torch._C._dynamo.eval_frame:set_code_exec_strategy",
+    "CompilerStrategy": "torch._C._dynamo.eval_frame:_FrameExecStrategy",
+    "SKIP_FRAME": "torch._C._dynamo.eval_frame:_FrameAction.SKIP",
+    "is_tracing": "torch._C:_is_tracing",
+    "profiler_enabled": "torch._C._autograd:_profiler_enabled",
+}
+
+# Private attributes of torch's objects.
+parameters_of: Callable[[Any], dict[str, Any]] = operator.attrgetter("_parameters")
+buffers_of: Callable[[Any], dict[str, Any]] = operator.attrgetter("_buffers")
+submodules_of: Callable[[Any], dict[str, Any]] = operator.attrgetter("_modules")
+version_of: Callable[[Any], int] = operator.attrgetter("_version")
+
+
+def forward_mode_is_on() -> bool:
+    """Whether a `dual_level` of forward-mode differentiation is open."""
+    return bool(sys.modules["torch.autograd.forward_ad"]._current_level >= 0)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in NAMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    import torch
+
+    try:
+        found = globals()[name] = pkgutil.resolve_name(NAMES[name])
+    except (ImportError, AttributeError) as error:
+        raise FleetError(
+            f"lossfleet needs {NAMES[name].replace(':', '.')}, which torch {torch.__version__} "
+            "lacks. Upgrade lossfleet, or install an older torch."
+        ) from error
+    return found
