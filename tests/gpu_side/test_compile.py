@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 import torch
+import torch._inductor.config
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.testing import assert_close
@@ -119,9 +120,13 @@ def test_tracing_is_refused_rather_than_keeping_one_result(local, trace):
         trace(Network(local.layer(wave)), (torch.randn(5, 4),))
 
 
+@pytest.mark.integration
 @pytest.mark.skipif(not shutil.which("g++"), reason="the default backend needs a C++ compiler")
 def test_default_backend_gives_the_same_training(local):
     plain, batches = Network(nn.Softmax(-1)), torch.randn(2, 5, 4)
     ours = copy.deepcopy(plain)
     ours.middle = local.layer(ours.middle)
-    assert_close(train(torch.compile(ours), batches), train(plain, batches))
+    # Probing for vector instructions, a pool of compilers and their headers cost most of the time.
+    plainly = {"cpp.vec_isa_ok": False, "compile_threads": 1, "cpp_cache_precompile_headers": False}
+    with torch._inductor.config.patch(plainly):
+        assert_close(train(torch.compile(ours), batches), train(plain, batches))

@@ -8,12 +8,11 @@ import copy
 import functools
 import io
 import pickle
-import subprocess
-import sys
 from pathlib import Path
 
 import cloudpickle
 import pytest
+import scripts
 import torch
 from torch import nn
 from torch.testing import assert_close
@@ -160,5 +159,5 @@ def test_loaded_model_runs_in_a_new_process(remote, tmp_path):
         "import torch; model, x = torch.load('model.pt', weights_only=False); import lossfleet; "
         "print(lossfleet.Fleet(1).attach(model)(x).item())"
     )
-    printed = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path)
+    printed = scripts.output(script, cwd=tmp_path)
     assert float(printed) == pytest.approx(model(x).item())

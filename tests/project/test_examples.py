@@ -24,10 +24,9 @@ from torch.testing import assert_close
 import lossfleet
 
 
-@pytest.fixture(scope="module")
-def fleet():
-    with lossfleet.Fleet(2) as fleet:
-        yield fleet
+@pytest.fixture
+def fleet(local):
+    return local
 
 
 def assert_same_loss(actual, expected, inputs, **tolerance):

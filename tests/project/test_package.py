@@ -11,6 +11,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+import scripts
 import threadpoolctl
 import torch
 
@@ -158,13 +159,13 @@ def test_an_install_trains_from_an_unguarded_script_beside_a_protocol_py(
     assert done.stderr == ""
 
 
-@pytest.mark.integration
+@pytest.mark.slow
 def test_a_python_without_memfd_create_runs_a_fleet():
     script = (
         "import os; vars(os).pop('memfd_create', None); import torch, lossfleet; "
         "print(lossfleet.Fleet(1).loss(torch.sum)(torch.ones(2, 100_000)).item())"
     )
-    assert run(sys.executable, "-c", script).stdout == "100000.0\n"
+    assert scripts.output(script) == "100000.0\n"
 
 
 @pytest.mark.integration

@@ -2,11 +2,10 @@
 
 import contextlib
 import platform
-import subprocess
-import sys
 import threading
 
 import pytest
+import scripts
 import zmq
 from cluster import refusing
 
@@ -27,10 +26,7 @@ print(fleet.workers)
 
 
 def train(folder, key_file, workers, more=""):
-    command = [sys.executable, "-c", TRAINER + more, folder, key_file, str(workers)]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=90)
-    assert (done.returncode, done.stderr) == (0, "")
-    return done.stdout.split()
+    return scripts.output(TRAINER + more, folder, key_file, workers).split()
 
 
 @pytest.fixture

@@ -5,7 +5,6 @@ import enum
 import functools
 import importlib
 import os
-import subprocess
 import sys
 import textwrap
 import threading
@@ -15,6 +14,7 @@ import numba
 import numpy as np
 import pytest
 import scipy.special
+import scripts
 import torch
 from plain import assert_same, leaf, loop
 
@@ -148,7 +148,7 @@ def test_a_torchscript_function_travels(fleet):
     assert_same(fleet.loss(fn)(x, power=3), loop(fn, x, power=3).mean(), [x])
 
 
-def test_a_ufunc_that_a_script_imported_by_name_travels(tmp_path):
+def test_a_ufunc_that_a_script_imported_by_name_travels():
     script = """
         from types import SimpleNamespace
         from scipy.special import expit
@@ -159,9 +159,9 @@ def test_a_ufunc_that_a_script_imported_by_name_travels(tmp_path):
             assert fleet.map(expit, [0.0]) == [0.5]
             assert fleet.map(lambda link: link(0.0), [expit]) == [0.5]
             assert fleet.map(lambda own: own.link(0.0), [SimpleNamespace(link=expit)]) == [0.5]
+        print("agreed")
     """
-    (tmp_path / "train.py").write_text(textwrap.dedent(script))
-    subprocess.run([sys.executable, "train.py"], cwd=tmp_path, check=True)
+    assert scripts.output(script) == "agreed\n"
 
 
 def test_c_code_can_import_when_a_mirrored_module_calls_it():

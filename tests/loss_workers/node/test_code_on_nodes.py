@@ -3,7 +3,6 @@
 import gc
 import importlib
 import platform
-import subprocess
 import sys
 import time
 import types
@@ -11,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numba
 import pytest
+import scripts
 import torch
 from cluster import report
 from mishaps import until
@@ -26,7 +26,10 @@ def loss(x):
 """
 
 OTHER_TRAINER = """
-import sys, torch, lossfleet, losses
+import sys, torch, lossfleet
+
+sys.dont_write_bytecode = True
+import losses
 
 criterion = lossfleet.connect(sys.argv[1], key_file=sys.argv[2]).loss(losses.loss)
 for line in sys.stdin:
@@ -94,14 +97,13 @@ def test_a_numba_function_takes_its_own_modules_along(losses, remote):
 
 @pytest.mark.slow
 def test_two_trainers_each_run_their_own_losses_file(losses, remote, node, key_file, tmp_path):
-    folder, pipes = tmp_path / "other", {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    command = [sys.executable, "-B", "-c", OTHER_TRAINER, node.address, key_file]
+    folder = tmp_path / "other"
     # The second round is the same trainer, restarted after an edit.
     for power, scale, expected in [(3, 10, 90), (4, 3, 51)]:
         write_project(folder, power, scale)
-        with subprocess.Popen(command, cwd=folder, bufsize=0, **pipes) as other:
+        with scripts.started(OTHER_TRAINER, node.address, key_file, cwd=folder) as other:
             for _ in range(10):
-                other.stdin.write(b"\n")
+                other.stdin.write("\n")
                 assert (value(remote, losses), float(other.stdout.readline())) == (5, expected)
 
 
@@ -125,13 +127,10 @@ def test_a_trainer_that_vanishes_leaves_nothing_behind(node, remote, key_file, t
         return sum(type(each).__name__ == "Licence" for each in gc.get_objects())
 
     until(lambda: load() == [1, 0, 0])
-    command = [sys.executable, "-c", VANISHING_TRAINER, node.address, key_file, tmp_path]
-    with subprocess.Popen(command) as trainer:
-        try:
-            until((tmp_path / "running").exists)
-            assert load() == [2, 1, 0]
-        finally:
-            trainer.kill()
+    with scripts.started(VANISHING_TRAINER, node.address, key_file, tmp_path) as trainer:
+        until((tmp_path / "running").exists)
+        assert load() == [2, 1, 0]
+        trainer.kill()
     until(lambda: load() == [1, 0, 0] and report(node.address, key_file)["workers"] == 2)
     until((tmp_path / "closed").exists)
     assert remote.map(licences, range(4)) == [0] * 4

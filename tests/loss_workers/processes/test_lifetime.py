@@ -13,6 +13,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+import scripts
 from mishaps import running, until
 
 pytestmark = pytest.mark.slow
@@ -37,27 +38,13 @@ def scratch():
 
 
 @pytest.fixture
-def trainer(scratch, tmp_path):
-    """Starts a script, with no main guard. Its `errors()` is what it has written to stderr."""
+def trainer(scratch):
+    """Starts a script, with no main guard."""
     with contextlib.ExitStack() as stack:
 
-        def start(source, wrapper=(), **environment):
-            script, errors = tmp_path / "train.py", tmp_path / "stderr"
-            script.write_text(PRELUDE + textwrap.dedent(source))
-            path = str(Path(__file__).parents[2] / "support")
-            process = subprocess.Popen(
-                [*wrapper, sys.executable, script],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=stack.enter_context(errors.open("w")),
-                text=True,
-                env={**os.environ, "PYTHONPATH": path, "TMPDIR": str(scratch), **environment},
-                start_new_session=True,
-            )
-            stack.enter_context(process)
-            stack.callback(process.kill)
-            process.errors = errors.read_text
-            return process
+        def start(source, **environment):
+            source = PRELUDE + textwrap.dedent(source)
+            return stack.enter_context(scripts.started(source, TMPDIR=str(scratch), **environment))
 
         yield start
 
@@ -74,9 +61,14 @@ def output_of(process):
     return output
 
 
-@pytest.mark.parametrize("closed", ["<&-", ">&-", "2>&-", "<&- >&- 2>&-"])
+@pytest.mark.parametrize("closed", ["stdin", "stdout", "stderr", "stdin stdout stderr"])
 def test_prints_to_a_closed_stream_leave_the_batch_alone(trainer, closed):
-    source = """
+    process = trainer(f"""
+        # As Python is when a shell has closed them.
+        for name in {closed.split()}:
+            os.close(getattr(sys, name).fileno())
+            setattr(sys, name, None)
+            setattr(sys, "__%s__" % name, None)
         def noisy(x):
             for descriptor in (1, 2):
                 os.write(descriptor, b"." * 1000)
@@ -84,8 +76,7 @@ def test_prints_to_a_closed_stream_leave_the_batch_alone(trainer, closed):
         x = torch.randn(8, 20_000, requires_grad=True)
         lossfleet.Fleet(2).loss(noisy, reduction="sum")(x).backward()
         assert torch.equal(x.grad, 2 * x)
-    """
-    process = trainer(source, ["sh", "-c", f'exec "$0" "$1" {closed}'])
+    """)
     assert process.wait() == 0, process.errors()
 
 
@@ -243,15 +234,15 @@ def test_output_of_samples_is_visible(trainer):
     assert "in crash" in process.errors()
 
 
-def test_hundred_workers_and_a_large_batch_fit_a_cramped_container(trainer, scratch):
+@pytest.mark.integration
+def test_hundred_workers_and_a_large_batch_fit_a_cramped_container(scratch):
     namespace = ["unshare", "--map-root-user", "--mount", "sh", "-c"]
     cramp = "mount -t tmpfs -o size=64m tmpfs /dev/shm && ulimit -n 1024"
     if subprocess.run(["env", *namespace, cramp], capture_output=True).returncode:
         pytest.skip("needs a mount namespace")
     folder = scratch / ("t" * 200)
     folder.mkdir()
-    process = trainer(
-        """
+    source = """
         import shutil
         say(shutil.disk_usage("/dev/shm").total >> 20)
         say(resource.getrlimit(resource.RLIMIT_NOFILE)[1])
@@ -266,9 +257,13 @@ def test_hundred_workers_and_a_large_batch_fit_a_cramped_container(trainer, scra
         say(x.nbytes >> 20, torch.equal(x.grad, 2 * x))
         kill_workers(supervisor_of(fleet))
         say(torch.equal(fleet.layer(torch.neg)(x), -x))
-        """,
-        [*namespace, f'{cramp} && exec "$@"', "sh"],
-        TMPDIR=str(folder),
+    """
+    command = [sys.executable, "-c", PRELUDE + textwrap.dedent(source)]
+    output = subprocess.check_output(
+        [*namespace, f'{cramp} && exec "$@"', "sh", *command],
+        cwd=Path(scripts.__file__).parent,
+        env={**os.environ, "TMPDIR": str(folder)},
+        text=True,
     )
-    assert output_of(process).split() == ["64", "1024", "256", "True", "True"]
+    assert output.split() == ["64", "1024", "256", "True", "True"]
     assert not sockets_in(folder)

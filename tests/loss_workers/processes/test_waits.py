@@ -9,6 +9,7 @@ import time
 
 import psutil
 import pytest
+import scripts
 from mishaps import running, supervisor_of, until
 
 import lossfleet
@@ -114,8 +115,7 @@ print(fleet.stats()["retries"], fleet.stats()["restarts"])
 @pytest.mark.slow
 def test_a_job_that_is_suspended_whole_loses_no_process():
     """For longer than any one of them may be stopped or silent."""
-    command = [sys.executable, "-c", SUSPENDED_TRAINER]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as trainer:
+    with scripts.started(SUSPENDED_TRAINER) as trainer:
         assert trainer.stdout.readline() == "begun\n"
         root = psutil.Process(trainer.pid)
         with stopped(*reversed([root, *root.children(recursive=True)])):
