@@ -13,6 +13,7 @@ from ..protocol.errors import FleetError
 from ..protocol.machine import system
 from ..protocol.machine.cores import default_workers
 from ..protocol.machine.memory import TRAINER, Arena
+from ..protocol.module_names import module_names
 from ..protocol.work import LAYER, LOSS, TASK, VJP
 from .calls import Layer, Loss, Task, code_of
 from .client.client import Client, Driver
@@ -40,6 +41,8 @@ class Fleet:
         retries: how often a sample runs again after it has killed its worker.
         initializer: a callable, ``"package.module:name"``, or the name of a module to import. It
             runs once in each worker, replacements included, before this fleet's code is loaded.
+        preload: names of modules to import once, before the workers are forked. They then share
+            that memory, and a replacement is ready at once. It has no effect with no workers.
 
     Example::
 
@@ -58,9 +61,11 @@ class Fleet:
         threads: int = 1,
         retries: int = 2,
         initializer: Function | None = None,
+        preload: str | Iterable[str] = (),
     ) -> None:
         threads, retries = check_count("threads", threads, 1), check_count("retries", retries, 0)
         count = default_workers(threads) if workers is None else check_count("workers", workers, 0)
+        modules = module_names("preload", preload)
         if count == 0:
             from .client.inline import Inline
 
@@ -68,7 +73,9 @@ class Fleet:
             return
         system.fill_standard_descriptors()
         arena = Arena(TRAINER)
-        driver = Thread(lambda poller: LocalTransport(poller, count, threads, arena), arena)
+        driver = Thread(
+            lambda poller: LocalTransport(poller, count, threads, modules, arena), arena
+        )
         self._adopt(driver, retries, initializer)
 
     def _adopt(self, driver: Driver, retries: int, initializer: Function | None) -> Self:

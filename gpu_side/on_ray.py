@@ -7,9 +7,12 @@ import sys
 import tempfile
 import threading
 import time
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from ..protocol.errors import ConnectError
+from ..protocol.module_names import module_names
 from ..protocol.network import addresses, keys
 from ..protocol.network.addresses import Address
 from .connect import reach
@@ -24,7 +27,13 @@ _SERVE = (
 )
 
 
-def launch_on_ray(nodes: int, workers: int, *, initializer: Function | None = None) -> Fleet:
+def launch_on_ray(
+    nodes: int,
+    workers: int,
+    *,
+    initializer: Function | None = None,
+    preload: str | Iterable[str] = (),
+) -> Fleet:
     """A fleet of new nodes on a Ray cluster, which end when it closes.
 
     It uses the cluster of ``ray.init()``, and calls that itself if you have not. Each node reserves
@@ -35,8 +44,11 @@ def launch_on_ray(nodes: int, workers: int, *, initializer: Function | None = No
         nodes: how many nodes.
         workers: workers in each node.
         initializer: as for :class:`Fleet`.
+        preload: as for :class:`Fleet`.
     """
     nodes, workers = check_count("nodes", nodes, 1), check_count("workers", workers, 1)
+    options = [f"--workers={workers}"]
+    options += [f"--preload={name}" for name in module_names("preload", preload)]
     try:
         import ray
     except ImportError as error:
@@ -54,7 +66,7 @@ def launch_on_ray(nodes: int, workers: int, *, initializer: Function | None = No
         # Left unsaid, the actors would inherit the trainer's placement group, which it fills.
         actor = ray.remote(num_cpus=workers, max_restarts=-1, scheduling_strategy="DEFAULT")
         keeper: Any = actor(_keeper())
-        placed = _Placed([keeper.remote(text, workers) for _ in range(nodes)], workers)
+        placed = _Placed([keeper.remote(text, options) for _ in range(nodes)], workers)
         ending.callback(placed.end)
         fleet = reach([placed], key, _WAIT_SECONDS, retries=2, initializer=initializer)
         fleet._running().at_close.append(ending.pop_all().close)
@@ -70,8 +82,8 @@ def _keeper() -> type:
     serve, parse = _SERVE, addresses.parse
 
     class LossfleetNode:
-        def __init__(self, key: str, workers: int) -> None:
-            self._key, self._workers = key, workers
+        def __init__(self, key: str, options: list[str]) -> None:
+            self._key, self._options = key, options
             self._process: subprocess.Popen[str] | None = None
 
         def address(self) -> Address:
@@ -83,15 +95,21 @@ def _keeper() -> type:
                 with tempfile.NamedTemporaryFile("w") as file:
                     file.write(self._key)
                     file.flush()
-                    options = f"--listen={listen}", f"--workers={self._workers}"
+                    options = f"--listen={listen}", f"--key-file={file.name}", *self._options
                     command = [sys.executable, "-c", serve, str(os.getpid()), "serve", *options]
                     self._process = subprocess.Popen(
-                        [*command, f"--key-file={file.name}"], stdout=subprocess.PIPE, text=True
+                        command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
                     )
                     assert self._process.stdout
-                    words = self._process.stdout.readline().split()
-                if not words:
-                    raise RuntimeError(f"the node exited with code {self._process.wait()}")
+                    line = ""
+                    for line in self._process.stdout:
+                        if line.startswith("lossfleet node listening on"):
+                            break
+                        print(line, end="", file=sys.stderr)
+                    else:
+                        code = self._process.wait()
+                        raise RuntimeError(f"the node exited with code {code}. {line.strip()}")
+                words = line.split()
                 self._address = parse(words[words.index("on") + 1])
                 # What samples print goes on to Ray's log; a full pipe would stop them.
                 subprocess.Popen(["cat"], stdin=self._process.stdout)
@@ -113,6 +131,7 @@ class _Placed:
         self._actors, self._workers = actors, workers
         self._asked: dict[Any, Any] = {}
         self._known: dict[Any, Address] = {}
+        self._has_started = False  # some node has
         # A look that came after `ray.shutdown()` would start a new Ray.
         self._lock = threading.Lock()
 
@@ -136,6 +155,9 @@ class _Placed:
                 except ray.exceptions.RayError as error:
                     self._known.pop(actor, None)
                     failure = error
+        self._has_started |= bool(self._known)
+        if isinstance(failure, ray.exceptions.RayTaskError) and not self._has_started:
+            raise ConnectError(str(failure.cause))
         if failure and not self._known:
             raise failure
         return list(self._known.values())

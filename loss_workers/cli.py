@@ -17,6 +17,7 @@ import click
 from ..protocol.errors import FleetError
 from ..protocol.machine import system
 from ..protocol.machine.cores import default_workers
+from ..protocol.module_names import module_names
 from ..protocol.network import addresses, keys
 from ..protocol.work import IMPORT_NAME
 from .processes.orders import WorkerOptions
@@ -58,6 +59,9 @@ def main() -> None:
 @click.option(
     "--only", multiple=True, metavar="MOD:NAME", help="Run only these names, and unpickle nothing."
 )
+@click.option(
+    "--preload", multiple=True, metavar="MOD", help="Import this once, before workers are forked."
+)
 @click.option("--announce", metavar="DIR", help="A folder where trainers look for this node.")
 @click.option("--metrics", metavar="HOST:PORT", help="Serve Prometheus counters, unencrypted.")
 @_one_line_errors()
@@ -67,6 +71,7 @@ def serve(
     threads: int,
     key_file: str | None,
     only: tuple[str, ...],
+    preload: tuple[str, ...],
     announce: str | None,
     metrics: str | None,
 ) -> None:
@@ -91,19 +96,22 @@ def serve(
             keys.create(path)
     signals: list[int] = []
     count = workers or default_workers(threads)
-    node = Node((address, keys.read(path)), WorkerOptions(count, threads, list(only) or None))
+    options = WorkerOptions(count, threads, list(only) or None, module_names("--preload", preload))
+    node = Node((address, keys.read(path)), options)
     with contextlib.closing(node):
         node.handle_signals([signal.SIGTERM, signal.SIGINT], signals)
-        line = f"lossfleet node listening on {node.address} with {count} worker{'s' * (count > 1)}"
+        page = ""
         if metrics_address:
             from .node.metrics import publish
 
-            line += f", metrics at http://{publish(node, metrics_address)}/metrics"
+            page = f", metrics at http://{publish(node, metrics_address)}/metrics"
         while not node.ready and not signals:
             node.step()
+        count = node.report()["workers"]
+        line = f"lossfleet node listening on {node.address} with {count} worker{'s' * (count > 1)}"
         with _announced(folder, node.address):
             if not signals:
-                click.echo(line)
+                click.echo(line + page)
             while not signals:
                 node.step()
         node.drain()

@@ -71,13 +71,13 @@ READY = 1
 FINISHED = 2
 RETURNED = 3  # the ticket's group was not run: the worker had to close a `per_worker` object
 EXHAUSTED = 4  # finished, but the worker ran out of memory, and should be replaced
-FORKED, EXITED, STOPPED, CONTINUED = 5, 6, 7, 8  # from the template
+FORKED, EXITED, STOPPED, CONTINUED, NOT_FORKED = 5, 6, 7, 8, 9  # from the template
 
 
 class Report(NamedTuple):
     event: int
     worker: int
-    number: int = 0  # of the ticket; or a process id, or an exit code
+    number: int = 0  # of the ticket; or a process id, an exit code or an errno
     ran: int = 0
     recorded: int = 0  # bytes in the worker's file
     failed_at: int = -1  # the unit whose failure ends the request

@@ -15,7 +15,15 @@ from ..processes.orders import WorkerOptions
 from .server import Node
 
 
-def main(socket: str, trainer: int, memory: int, causes: int, workers: int, threads: int) -> None:
+def main(
+    socket: str,
+    trainer: int,
+    memory: int,
+    causes: int,
+    workers: int,
+    threads: int,
+    preload: list[str],
+) -> None:
     """`memory` and `causes` are descriptors. The second is for why workers cannot start."""
     # The trainer logs what happens here.
     logging.disable(logging.WARNING)
@@ -24,7 +32,7 @@ def main(socket: str, trainer: int, memory: int, causes: int, workers: int, thre
     for descriptor in (memory, causes):
         os.set_inheritable(descriptor, False)
     signals: list[int] = []
-    options = WorkerOptions(workers, threads)
+    options = WorkerOptions(workers, threads, preload=preload)
     try:
         with contextlib.closing(Node((Path(socket), memory), options)) as node:
             node.handle_signals([signal.SIGHUP], signals)

@@ -49,7 +49,7 @@ class Node:
     def __init__(
         self, listen: tuple[Address, Key] | tuple[Path, int], workers: WorkerOptions
     ) -> None:
-        self._size, self._restricted = workers.size, workers.only is not None
+        self._restricted = workers.only is not None
         self._name = secrets.token_hex(8)
         where, access = listen
         self._key = access if isinstance(access, Key) else None
@@ -77,7 +77,7 @@ class Node:
 
     @property
     def ready(self) -> bool:
-        return self._crew.ready == self._size
+        return self._crew.has_served
 
     @property
     def drained(self) -> bool:
@@ -199,7 +199,7 @@ class Node:
         return sockets.send(self._port, message, route)
 
     def _roster(self) -> Roster:
-        workers = self._size if self._draining_since is None else 0
+        workers = self._crew.expected if self._draining_since is None else 0
         python, restarts = platform.python_version(), int(self._service.counts["restarts"])
         return Roster(
             self._name, workers, python, _torch(), self._restricted, restarts, self.report()

@@ -22,6 +22,7 @@ from ...protocol.machine.stops import STOPPED, STOPPED_SECONDS
 from ...protocol.messages import CRASH, GONE
 from ...protocol.tickets import REPORT, Board, Report, Ticket
 from .orders import Fork, Kill, Setup, WorkerOptions
+from .scratch_folders import ScratchFolders
 from .template_process import TemplateProcess
 from .tracked_worker import TrackedWorker, WorkerLost
 
@@ -30,6 +31,9 @@ log = logging.getLogger("lossfleet")
 # The node gives up after so many deaths in a row, for each worker, before any was ready.
 _FAILED_STARTS = 5
 _FAILED_TEMPLATES = 3
+# After a fork has failed, the next waits so long. A node with no worker gives up after some tries.
+_FORK_PAUSE_SECONDS = 0.5
+_FAILED_FORKS = 10
 # So that neither the orders nor their reports can fill a buffer.
 _STARTING_AT_ONCE = 32
 _ABOUT_A_TICKET = frozenset({tickets.FINISHED, tickets.RETURNED, tickets.EXHAUSTED})
@@ -53,13 +57,21 @@ class Crew:
         self._vacant_seats = collections.deque(range(options.size))
         self._starting = 0  # workers that have been ordered, and are not ready
         self._failed_starts = self._failed_templates = 0  # since a worker was last ready
-        self._has_served = False
+        self.has_served = False  # all the workers that could be forked have been ready
+        self._is_short = False  # a fork has failed, and some seat has been vacant since
+        self._next_fork = 0.0  # no earlier than this, by `time.monotonic`
+        self._failed_forks = 0  # in a row, with no worker left
         poller.register(self._report_pipe, zmq.POLLIN)
         self._start_template()
 
     @property
     def ready(self) -> int:
         return self._size - len(self._vacant_seats) - self._starting
+
+    @property
+    def expected(self) -> int:
+        """How many workers the node can count on."""
+        return max(1, self.ready) if self._is_short else self._size
 
     def send(self, worker: int, ticket: Ticket) -> None:
         tracked = self._workers[worker]
@@ -94,6 +106,7 @@ class Crew:
                     continue
                 if report.event not in _ABOUT_A_TICKET:
                     yield from self._on_process_report(worker, report)
+                    self.has_served |= self.ready == self.expected and not self._starting
                 elif report.number == worker.ticket and not (worker.verdict or worker.retired):
                     worker.ticket = 0
                     yield report
@@ -134,11 +147,14 @@ class Crew:
         if event == tickets.READY and not worker.ready:
             worker.ready = True
             self._starting -= 1
-            self._failed_starts = self._failed_templates = 0
-            self._has_served |= self.ready == self._size
+            self._failed_starts = self._failed_templates = self._failed_forks = 0
+            self._is_short &= self.ready < self._size
             yield report
         elif event == tickets.FORKED:
             worker.pid = report.number
+        elif event == tickets.NOT_FORKED:
+            yield from self._forget(worker, GONE, "")
+            self._pause_forking(os.strerror(report.number))
         elif event in (tickets.STOPPED, tickets.CONTINUED):
             worker.seconds_stopped = 0.0 if event == tickets.STOPPED else None
         elif event == tickets.EXITED:
@@ -148,27 +164,43 @@ class Crew:
                 raise FleetError(f"workers cannot start: again and again they died, with {cause}")
             yield from self._forget(worker, CRASH, cause)
 
+    def _pause_forking(self, cause: str) -> None:
+        """The node goes on with the workers that it has, and tries again in a moment."""
+        if not self._is_short:
+            log.warning("a worker cannot be forked: %s. The node keeps trying", cause)
+        self._is_short, self._next_fork = True, time.monotonic() + _FORK_PAUSE_SECONDS
+        self._failed_forks += not self._workers
+        if self._failed_forks >= _FAILED_FORKS:
+            raise FleetError(
+                f"workers cannot start: none can be forked: {cause}. Free some memory, or raise "
+                "`ulimit -u` or the container's limit on processes."
+            )
+
     def _fill_seats(self) -> None:
+        if time.monotonic() < self._next_fork:
+            return
         while self._vacant_seats and self._starting < _STARTING_AT_ONCE:
             try:
                 self._order_worker()
             except (OSError, MemoryError) as error:
-                if self._has_served and self._workers:
+                if self.has_served and self._workers:
                     return  # The others carry on, and the next step tries again.
                 raise FleetError(f"workers cannot start: {error}") from None
 
     def _order_worker(self) -> None:
         with contextlib.ExitStack() as undo:
             board, board_at = self._arena.allocate(Board.SIZE)
+            listing, listing_at = self._arena.allocate(ScratchFolders.SIZE)
             undo.callback(os.close, mailbox := system.anonymous_file())
             reading_end, writing_end = os.pipe()
             undo.pop_all()
         board[:] = 0
-        seat = self._vacant_seats.popleft()
-        worker = TrackedWorker(next(self._ids), seat, Board(board), writing_end, mailbox)
+        folders, seat = ScratchFolders(listing), self._vacant_seats.popleft()
+        folders.clear()
+        worker = TrackedWorker(next(self._ids), seat, Board(board), folders, writing_end, mailbox)
         self._workers[worker.id] = worker
         self._starting += 1
-        self._template.order(Fork(worker.id, seat, board_at, reading_end, mailbox))
+        self._template.order(Fork(worker.id, seat, board_at, listing_at, reading_end, mailbox))
         os.close(reading_end)
 
     def _retire(self, worker: TrackedWorker) -> None:
@@ -181,6 +213,7 @@ class Crew:
         """The worker's process is gone. If the node had it killed, that reason comes first."""
         del self._workers[worker.id]
         os.close(worker.mailbox)
+        worker.scratch_folders.remove_all()
         if not worker.retired:
             self._retire(worker)
         if worker.ready:

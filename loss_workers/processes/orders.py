@@ -2,9 +2,10 @@
 
 import socket
 import struct
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-_ORDER = struct.Struct("<4q")
+_ORDER = struct.Struct("<5q")
 _FORK, _KILL = range(2)
 
 # How long workers get to close their `per_worker` objects.
@@ -17,6 +18,7 @@ class WorkerOptions(NamedTuple):
     size: int  # how many
     threads: int
     only: list[str] | None = None  # the names that they may run; None for any code
+    preload: Sequence[str] = ()  # modules that are imported before they are forked
 
 
 class Setup(NamedTuple):
@@ -46,7 +48,9 @@ class Fork(NamedTuple):
 
     worker: int
     seat: int  # a replacement has its predecessor's
-    board: int  # an address in the node's memory
+    # Addresses in the node's memory.
+    board: int
+    scratch_folders: int
     # Descriptors.
     tickets: int
     mailbox: int
@@ -60,10 +64,10 @@ class Kill(NamedTuple):
 
 def send(channel: socket.socket, order: Fork | Kill) -> None:
     if isinstance(order, Fork):
-        data = _ORDER.pack(_FORK, order.worker, order.seat, order.board)
+        data = _ORDER.pack(_FORK, order.worker, order.seat, order.board, order.scratch_folders)
         socket.send_fds(channel, [data], [order.tickets, order.mailbox])
     else:
-        channel.sendall(_ORDER.pack(_KILL, order.worker, 0, 0))
+        channel.sendall(_ORDER.pack(_KILL, order.worker, 0, 0, 0))
 
 
 def receive(channel: socket.socket) -> Fork | Kill | None:
@@ -71,5 +75,5 @@ def receive(channel: socket.socket) -> Fork | Kill | None:
     data, descriptors, _, _ = socket.recv_fds(channel, _ORDER.size, 2)
     if not data:
         return None
-    kind, worker, seat, board = _ORDER.unpack(data)
-    return Fork(worker, seat, board, *descriptors) if kind == _FORK else Kill(worker)
+    kind, worker, *places = _ORDER.unpack(data)
+    return Fork(worker, *places, *descriptors) if kind == _FORK else Kill(worker)

@@ -1,12 +1,11 @@
 """The process that forks a node's workers, ends them when told, and says how each one died.
 
-It imports torch once and never computes, so a fork takes milliseconds, shares its pages, and meets
-no thread pool. It has one thread and no ZeroMQ context.
+It imports torch and the modules to preload, and never computes. So a fork takes milliseconds,
+shares its pages, and meets no thread pool. It has one thread and no ZeroMQ context.
 """
 
 import contextlib
 import gc
-import importlib
 import os
 import select
 import signal
@@ -14,24 +13,26 @@ import socket
 import sys
 import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
+from ...protocol.errors import FleetError
 from ...protocol.machine import system
-from ...protocol.tickets import CONTINUED, EXITED, FORKED, REPORT, STOPPED, Report
+from ...protocol.machine.memory import NODE, SharedFile
+from ...protocol.tickets import CONTINUED, EXITED, FORKED, NOT_FORKED, REPORT, STOPPED, Report
 from . import child_processes, orders
 from .orders import FAREWELL_SECONDS, Fork, Setup
+from .scratch_folders import ScratchFolders
 
-# It loads torch, which the template must not do while its node may already be gone.
-_WORKER = f"{__package__}.worker"
+Work = Callable[[Fork], None]  # a worker's whole life
 
 
 class _Template:
     """The template's loop. It waits for the node's orders, and for news of its children."""
 
-    def __init__(self, setup: Setup, channel: socket.socket) -> None:
-        self._setup, self._channel = setup, channel
-        self._workers: dict[int, int] = {}  # by process id
+    def __init__(self, setup: Setup, channel: socket.socket, work: Work | None) -> None:
+        self._setup, self._channel, self._work = setup, channel, work
+        self._workers: dict[int, Fork] = {}  # by process id
         self._woken, self._waker = os.pipe()
         os.set_blocking(self._waker, False)
         signal.set_wakeup_fd(self._waker, warn_on_full_buffer=False)
@@ -53,10 +54,13 @@ class _Template:
                 if isinstance(order, Fork):
                     self._fork(order)
                 else:
-                    self._end([pid for pid, each in self._workers.items() if each == order.worker])
+                    self._end(
+                        [pid for pid, each in self._workers.items() if each.worker == order.worker]
+                    )
 
     def dismiss(self) -> None:
         """Asks the workers to close their objects and exit, then kills those that have not."""
+        dismissed = list(self._workers.values())
         for pid in self._workers:
             os.kill(pid, signal.SIGHUP)
         deadline = time.monotonic() + FAREWELL_SECONDS
@@ -66,15 +70,24 @@ class _Template:
         self._end(list(self._workers))
         for pid in self._workers:
             os.waitpid(pid, 0)
+        # The node does this for a worker that dies, but now it hears no more, or is gone.
+        memory = SharedFile(self._setup.memory, NODE)
+        for order in dismissed:
+            ScratchFolders(memory.window(order.scratch_folders, ScratchFolders.SIZE)).remove_all()
 
     def _fork(self, order: Fork) -> None:
         parent = os.getpid()
-        if (pid := os.fork()) == 0:
-            self._become_worker(order, parent)
+        try:
+            pid = os.fork()
+        except OSError as error:
+            self._report(Report(NOT_FORKED, order.worker, error.errno or 0))
+        else:
+            if pid == 0:
+                self._become_worker(order, parent)
+            self._workers[pid] = order
+            self._report(Report(FORKED, order.worker, pid))
         os.close(order.tickets)
         os.close(order.mailbox)
-        self._workers[pid] = order.worker
-        self._report(Report(FORKED, order.worker, pid))
 
     def _become_worker(self, order: Fork, parent: int) -> NoReturn:
         code = 1
@@ -89,7 +102,8 @@ class _Template:
             os.close(self._waker)
             for descriptor in (order.tickets, order.mailbox):
                 os.set_inheritable(descriptor, False)
-            importlib.import_module(_WORKER).work(self._setup, order)
+            work = self._work or _load_worker(self._setup)
+            work(order)
             code = 0
         except BaseException:
             traceback.print_exc()
@@ -114,14 +128,21 @@ class _Template:
                     continue
                 if os.WIFSTOPPED(status) or os.WIFCONTINUED(status):
                     event = STOPPED if os.WIFSTOPPED(status) else CONTINUED
-                    self._report(Report(event, self._workers[pid]))
+                    self._report(Report(event, self._workers[pid].worker))
                 else:
                     code = os.waitstatus_to_exitcode(status)
-                    dead[pid] = Report(EXITED, self._workers.pop(pid), code)
+                    dead[pid] = Report(EXITED, self._workers.pop(pid).worker, code)
         # First, since a forked child of a worker could still write to the shared memory.
         self._end(list(dead))
         for report in dead.values():
             self._report(report)
+
+
+def _load_worker(setup: Setup) -> Work:
+    """This is the slow part of a start: it imports torch."""
+    from . import worker
+
+    return worker.prepare(setup)
 
 
 @contextlib.contextmanager
@@ -160,22 +181,24 @@ def main(fields: list[Any]) -> NoReturn:
     # the programs that a sample starts would inherit that.
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1):
         signal.signal(number, lambda *_: None)
-    template = None
+    template = work = None
     try:
         # On macOS, autograd's first run loads Metal, which aborts in a child that was forked after
         # torch's frameworks were. There each worker imports torch for itself.
         if sys.platform != "darwin":
             gc.disable()
             with _watching(setup.node_pid), _in_a_folder():
-                importlib.import_module(_WORKER)
+                work = _load_worker(setup)
             # A collection would otherwise touch, and so copy, every page of the template.
             gc.freeze()
             gc.enable()
-        template = _Template(setup, channel)
+        template = _Template(setup, channel, work)
         template.run()
     except Exception as error:
+        line = traceback.format_exception_only(error)[-1].strip()
+        said = str(error) if isinstance(error, FleetError) else line
         with contextlib.suppress(OSError):
-            channel.sendall(traceback.format_exception_only(error)[-1].strip()[:2000].encode())
+            channel.sendall(said[:2000].encode(errors="replace"))
     finally:
         if template:
             template.dismiss()

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from ...protocol.machine.stops import STOPPED, STOPPED_SECONDS
 from ...protocol.messages import CRASH, GONE, TIMEOUT
 from ...protocol.tickets import CLOSING, LOADING, Board
+from .scratch_folders import ScratchFolders
 
 # A sample of a cancelled chunk gets this long to end, which saves its worker's warm state.
 _CANCEL_SECONDS = 0.3
@@ -32,6 +33,7 @@ class TrackedWorker:
     id: int
     seat: int  # its place among the node's workers, which its replacement takes
     board: Board
+    scratch_folders: ScratchFolders
     ticket_pipe: int
     mailbox: int  # the file that it writes records to
 

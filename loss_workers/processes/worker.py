@@ -3,29 +3,61 @@
 import contextlib
 import faulthandler
 import functools
+import importlib
 import io
 import os
 import signal
 import sys
+import threading
 import time
 import types
+from collections.abc import Callable
 from multiprocessing import shared_memory
 
 import torch
 
 from ...protocol import seeding
+from ...protocol.errors import FleetError
 from ...protocol.machine import system
 from ...protocol.machine.memory import NODE, TRAINER, Machine, SharedFile
 from ...protocol.tickets import READY, REPORT, Board, Dismissed, Report, Ticket
 from ..evaluate.evaluator import Evaluator
 from ..evaluate.loading.process import Process
 from .orders import Fork, Setup
+from .scratch_folders import ScratchFolders
 
 # A scheduler signals a job's processes one after another.
 _SAME_SIGNAL_SECONDS = 0.5
 
 
-def work(setup: Setup, fork: Fork) -> None:
+def prepare(setup: Setup) -> Callable[[Fork], None]:
+    """Does what all workers need, before they are forked. Returns what each of them then runs."""
+    # Made first, so that it sees the settings that a preloaded module makes, and keeps them.
+    process = Process(setup.options.only, inline=False)
+    for name in setup.options.preload:
+        _preload(name)
+    # Every worker would otherwise print again what the imports have printed.
+    _flush()
+    return functools.partial(_work, setup, process)
+
+
+def _preload(name: str) -> None:
+    threads = set(threading.enumerate())
+    try:
+        importlib.import_module(name)
+    except (Exception, SystemExit) as error:
+        raise FleetError(
+            f"the module {name!r} cannot be preloaded: {type(error).__name__}: {error}"
+        ) from None
+    if started := set(threading.enumerate()) - threads:
+        raise FleetError(
+            f"the module {name!r} cannot be preloaded: importing it starts the thread "
+            f"{started.pop().name!r}, which a forked worker would lack. Leave it out of preload; "
+            "each worker then imports it."
+        )
+
+
+def _work(setup: Setup, process: Process, fork: Fork) -> None:
     def dismiss(*_: object) -> None:
         signal.signal(signal.SIGHUP, signal.SIG_IGN)
         raise Dismissed
@@ -42,10 +74,9 @@ def work(setup: Setup, fork: Fork) -> None:
     memory = Machine(SharedFile(setup.memory, NODE), trainer)
     board = Board(memory.window(fork.board, Board.SIZE))
     _handle_termination(board)
+    ScratchFolders(memory.window(fork.scratch_folders, ScratchFolders.SIZE)).list_new_folders()
     mailbox = open(fork.mailbox, "wb")  # noqa: SIM115
-    evaluator = Evaluator(
-        fork.worker, memory, board, mailbox, Process(setup.options.only, inline=False)
-    )
+    evaluator = Evaluator(fork.worker, memory, board, mailbox, process)
     with contextlib.suppress(Dismissed):
         signal.signal(signal.SIGHUP, dismiss)
         _serve(setup, fork, evaluator)

@@ -7,10 +7,12 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
+from ....protocol.errors import ConnectError
 from ....protocol.network import addresses
 from ....protocol.network.addresses import Address, Source, describe
 
-# A launcher that knows where its nodes are is a function.
+# A launcher that knows where its nodes are is a function. It raises ConnectError if waiting
+# for them is of no use.
 Finder: TypeAlias = Source | Callable[[], list[Address]]
 
 _EAGER_SECONDS, _CALM_SECONDS = 0.25, 2.0
@@ -26,6 +28,7 @@ class Found(NamedTuple):
     endpoints: list[Address]
     problem: str  # why there is none
     listing: bool  # its nodes come and go, so one bad entry says nothing about the rest
+    lasting: bool = False  # waiting will not mend the problem
 
 
 class _Lookup:
@@ -70,7 +73,7 @@ class Discovery:
             listed = [_list(finder) for finder in self._finders]
             self._lookups = {
                 address: self._lookups.get(address) or _Lookup(address, turns)
-                for named, _ in listed
+                for named, *_ in listed
                 for address in named
             }
             threads = []
@@ -86,19 +89,20 @@ class Discovery:
             ]
             self._closed.wait(_EAGER_SECONDS if self.eager else _CALM_SECONDS)
 
-    def _gather(self, finder: Finder, named: list[Address], problem: str) -> Found:
+    def _gather(self, finder: Finder, named: list[Address], problem: str, lasting: bool) -> Found:
         lookups = [self._lookups[address] for address in named]
         endpoints = [endpoint for lookup in lookups for endpoint in lookup.endpoints]
         problem = lookups[0].problem if lookups else problem
-        return Found(describe(finder), endpoints, problem, not isinstance(finder, Address))
+        return Found(describe(finder), endpoints, problem, not isinstance(finder, Address), lasting)
 
 
-def _list(finder: Finder) -> tuple[list[Address], str]:
-    """The addresses that it has now, and what to say if there is none."""
+def _list(finder: Finder) -> tuple[list[Address], str, bool]:
+    """The addresses that it has now, what to say if there is none, and whether that will last."""
     try:
         if isinstance(finder, Path):
             problem = "no node is announced there" if finder.is_dir() else "there is no such folder"
-            return addresses.announced(finder), problem
-        return [finder] if isinstance(finder, Address) else finder(), "no node has started yet"
+            return addresses.announced(finder), problem, False
+        named = [finder] if isinstance(finder, Address) else finder()
+        return named, "no node has started yet", False
     except Exception as error:
-        return [], str(error)
+        return [], str(error), isinstance(error, ConnectError)

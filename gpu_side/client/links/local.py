@@ -40,8 +40,11 @@ _QUIET_SECONDS = 30.0
 class LocalTransport:
     chunk_bytes = 1 << 40
 
-    def __init__(self, poller: zmq.Poller, workers: int, threads: int, arena: Arena) -> None:
-        self.expected, self._threads, self._poller, self._arena = workers, threads, poller, arena
+    def __init__(
+        self, poller: zmq.Poller, workers: int, threads: int, preload: list[str], arena: Arena
+    ) -> None:
+        self.expected, self._threads, self._preload = workers, threads, preload
+        self._poller, self._arena = poller, arena
         self._context = zmq.Context()
         self._numbers = itertools.count(1)
         self._owners: dict[Any, Link] = {}
@@ -113,7 +116,8 @@ class LocalTransport:
 
     def _spawn(self, socket: Path, causes: int) -> "subprocess.Popen[bytes]":
         memory = self._arena.descriptor
-        arguments = str(socket), os.getpid(), memory, causes, self.expected, self._threads
+        workers = self.expected, self._threads, self._preload
+        arguments = str(socket), os.getpid(), memory, causes, *workers
         boot = json.dumps([list(map(os.fspath, sys.path)), arguments])
         return subprocess.Popen(
             [sys.executable, "-P", "-c", _BOOT, boot],

@@ -101,7 +101,7 @@ class Outages:
         """A machine with both kinds of IP address may well listen on only one of them."""
         kinds = {each.ipv6 for each in found.endpoints}
         promising = {each.ipv6 for each in found.endpoints if self._is_passing(each)}
-        return not found.listing and kinds != promising
+        return found.lasting or (not found.listing and kinds != promising)
 
     def _explain(self, found: list[Found]) -> str:
         lines = []
