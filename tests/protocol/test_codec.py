@@ -151,7 +151,7 @@ def test_a_message_that_lacks_any_one_frame_is_refused():
             codec.decode(frames[:lost] + frames[lost + 1 :])
 
 
-@pytest.mark.parametrize("value", [object(), {1}, np.array([None]), np.zeros(1, "i4,i4")], ids=repr)
+@pytest.mark.parametrize("value", [object(), {1}, np.array([None]), np.zeros(1, "i4,i4")])
 def test_only_plain_data_is_sent(value):
     with pytest.raises(TypeError, match="not plain data"):
         codec.encode(value)
