@@ -9,7 +9,7 @@ import operator
 import pkgutil
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 from .errors import FleetError
 
@@ -22,6 +22,9 @@ NAMES = {
     "top_saved_tensors_hooks": "torch._C._autograd:_top_saved_tensors_default_hooks",
     "pop_saved_tensors_hooks": "torch._C._autograd:_pop_saved_tensors_default_hooks",
     "push_saved_tensors_hooks": "torch._C._autograd:_push_saved_tensors_default_hooks",
+    "gradient_of": "torch._C:TensorBase.grad.__get__",
+    "set_gradient": "torch._C:TensorBase.grad.__set__",
+    "spied_run_backward": "torch.autograd:_engine_run_backward",  # see `spy_on_autograd`
     # torch.func.
     "transforms_active": "torch._C:_are_functorch_transforms_active",
     "without_transforms": "torch._C:_DisableFuncTorch",
@@ -56,6 +59,57 @@ version_of: Callable[[Any], int] = operator.attrgetter("_version")
 def forward_mode_is_on() -> bool:
     """Whether a `dual_level` of forward-mode differentiation is open."""
     return bool(sys.modules["torch.autograd.forward_ad"]._current_level >= 0)
+
+
+class AutogradSpy(Protocol):
+    """Is told what Python code does with autograd. `gradient_of` and `run_backward` tell nobody."""
+
+    def on_empty_gradient(self, tensor: Any, reader: str) -> None:
+        """Code of the module named `reader` has read the tensor's `.grad`, and found None."""
+
+    def on_assignment(self, tensor: Any) -> None:
+        """The tensor's `.grad` has been set."""
+
+    def on_backward(self, outputs: Any, inputs: Any, accumulates: bool) -> None:
+        """`torch.autograd.grad` is about to run; or if it `accumulates`, `backward`."""
+
+
+class _GradProperty(property):
+    """Stands for `Tensor.grad`. A `TorchFunctionMode` knows an attribute by this name."""
+
+    __name__ = "grad"
+
+
+def spy_on_autograd(spy: AutogradSpy) -> Callable[[], None]:
+    """Patches `Tensor.grad` and the way into autograd's engine. Returns what undoes that."""
+    torch = sys.modules["torch"]
+    run, attribute = torch.autograd._engine_run_backward, torch._C.TensorBase.grad
+    earlier = vars(torch.Tensor).get("grad")
+
+    def read(tensor: Any) -> Any:
+        if (gradient := attribute.__get__(tensor)) is None:
+            spy.on_empty_gradient(tensor, sys._getframe(1).f_globals.get("__name__", ""))
+        return gradient
+
+    def assign(tensor: Any, gradient: Any) -> None:
+        attribute.__set__(tensor, gradient)
+        spy.on_assignment(tensor)
+
+    def run_seen(outputs: Any, *arguments: Any, **options: Any) -> Any:
+        _seeds, _retain, _create, inputs, *_ = arguments
+        spy.on_backward(outputs, inputs, options["accumulate_grad"])
+        return run(outputs, *arguments, **options)
+
+    def undo() -> None:
+        torch.autograd._engine_run_backward = run
+        if earlier:
+            torch.Tensor.grad = earlier
+        else:
+            del torch.Tensor.grad
+
+    torch.autograd._engine_run_backward = run_seen
+    torch.Tensor.grad = _GradProperty(read, assign, attribute.__delete__)
+    return undo
 
 
 def __getattr__(name: str) -> Any:

@@ -218,6 +218,18 @@ def fill(
     items: list[Any] = [
         fill(item, leaf, classes, built) if isinstance(item, tuple) else item for item in tree.items
     ]
+    value = built[tree.number] = assemble(tree, items, leaf, classes, built)
+    return value
+
+
+def assemble(
+    tree: Container,
+    items: list[Any],
+    leaf: Callable[[Any], Any],
+    classes: Mapping[tuple[str, ...], type] = {},
+    built: dict[int, Any] | None = None,
+) -> Any:
+    """The container that a node describes, around items that have been built."""
     value: Any
     if isinstance(tree, ListNode):
         value = items
@@ -235,7 +247,6 @@ def fill(
         import torch
 
         value = torch.sparse_coo_tensor(items[0], items[1], tree.shape, check_invariants=True)
-    built[tree.number] = value
     return value
 
 

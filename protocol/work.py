@@ -100,6 +100,9 @@ class Differences(NamedTuple):
 
     warnings: dict[str, str]  # their texts, by topic
     written: list[str]  # the keys of the items' arrays that fn wrote into
+    read: Sequence[str] = ()  # the keys of the inputs whose `.grad` fn read, and found None
+    # The key of each input that fn differentiated by, with that of another that the value used.
+    derivatives: Sequence[tuple[str, str]] = ()
 
 
 class FailureRecord(NamedTuple):

@@ -8,6 +8,7 @@ import torch
 
 from ...protocol.tensors import to_array
 from ...protocol.work import ChangedBuffer, Differences
+from . import autograd_in_fn
 from .specs import ROWS, SHARED, TensorSpec
 from .user_warnings import Once
 
@@ -49,6 +50,7 @@ def of_results(
     once: Once,
 ) -> None:
     """`reports` has some samples' indices, each with what its worker found."""
+    autograd_in_fn.judge(specs, values, reports, once)
     written = {(SHARED, buffer.key) for buffer in buffers if buffer.key}
     for index, found in reports:
         written.update((index, key) for key in found.written)

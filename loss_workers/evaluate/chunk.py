@@ -1,102 +1,90 @@
-"""A chunk as a worker sees it: its function, ready to call, and its inputs in shared memory."""
+"""A chunk as a worker sees it: its plan, its function ready to call, and its inputs in memory."""
 
-import itertools
-from collections.abc import Callable
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
-from ...protocol import settings
 from ...protocol.codec import Array
-from ...protocol.leaves import PartLeaf
 from ...protocol.machine.memory import Machine
-from ...protocol.plans import CallPlan, Form, RequestPlan
+from ...protocol.plans import CallPlan, RequestPlan
 from ...protocol.tickets import Manifest
-from .loading.session import Session, Values
-from .loading.watch import Watch
+from .graphs import KeptGraphs
+from .loading.loaded import Loaded
+from .loading.session import Session
+from .plan import ReadyPlan
 
 
-class Loaded:
-    """A call's code and shared values, for one version of the shared tensors."""
+class Records(NamedTuple):
+    """The samples' `Item` records, end to end."""
 
-    def __init__(self, session: Session, values: Values, call: CallPlan) -> None:
-        handles = [session.handles[handle] for handle in call.handles]
-        self.programs = [*(each.program for each in handles), values.program]
-        session.process.activate(self.programs)
-        self.fn: Callable[..., Any] = values.function(call.fn)
-        self.vjp = values.function(call.vjp)
-        self.keywords = {key: values.fill(tree, call.numpy) for key, tree in call.keywords.items()}
-        slots = values.slots
-        self.leaves = {key: slots[key].value for key in call.trainable if key in slots}
-        # A shared object may cache a piece of graph, as a distribution does, for later samples.
-        self.shares_graphs = bool(slots)
-        constants = [bundle for each in handles for bundle in each.constants]
-        self.watch = Watch(slots.values(), values.program.modules, constants)
+    offsets: memoryview  # of each, counted from a start that lies before this chunk's
+    block: Array
 
 
-class Chunk:
-    """One object serves all the chunks of a description, so that it prepares for them once."""
+class OpenChunk:
+    """The chunk that a worker has open. One object serves all the chunks of a plan, in turn."""
 
-    def __init__(self, session: Session, memory: Machine, description: int) -> None:
+    def __init__(self, session: Session, memory: Machine, plan_id: int) -> None:
         self.session, self._memory = session, memory
-        call, request = session.parts.value(description, list)
+        call, request = session.parts.value(plan_id, list)
         self.call, self.request = CallPlan.read(call), RequestPlan.read(request)
-        places = [layout.places for layout in self.request.inputs]
-        self.values = session.values(description, self.call.program, places[0])
-        counts = [max((place.bundle + 1 for place in each.values()), default=0) for each in places]
-        self._bundle_edges = list(itertools.accumulate(counts, initial=0))
-        # None stands for a snapshot's records.
-        self._inputs: list[Form | None] = []
-        for layout in self.request.inputs:
-            self._inputs += layout.rows
-            self._inputs += [None] * layout.has_records
-        self._containers = {
-            name: tree for name, tree in self.call.keywords.items() if isinstance(tree, PartLeaf)
-        }
+        self.plan = ReadyPlan(self.call, self.request)
+        self.values = session.values(plan_id, self.call, self.request.inputs[0])
+        self.graphs = KeptGraphs()
+        self.seed = 0
+        self.offset = 0  # in a stream of calls, how many samples came before
+        self.first_sample = 0
+        self.rows: dict[str, Array] = {}
+        self.records: list[Records] = []
+        self._bundles: list[int] = []
+        self._graphs_part = 0  # if the call keeps graphs, the part that they are filed under
+
+    @property
+    def loaded(self) -> Loaded:
+        """It is not held here: it must die with its weights, whose memory is used again."""
+        assert self.values.loaded
+        return self.values.loaded
 
     def enter(self, manifest: Manifest) -> None:
         """Takes another chunk's inputs. It runs none of the user's code; `load` does."""
-        _, self.start, self.stop, _, body, inputs, _ = manifest
-        _, self.seed, self.offset, graphs, *bundles = body
-        self.graphs: dict[int, Any] = self.session.graphs.setdefault(graphs, {})
-        pieces, memory = self.request.pieces, self._memory
-        self.first_sample = self.start // pieces
-        count = (self.stop - 1) // pieces + 1 - self.first_sample
-        self.rows: dict[str, Array] = {}
-        self.records: list[tuple[Any, Array]] = []  # their offsets, and their bytes
-        places = iter(inputs)
-        for form in self._inputs:
-            if form:
-                view, at = memory.find(next(places), next(places))
-                self.rows[form.key] = np.ndarray((count, *form.shape), form.dtype, view, at)
-            else:
-                offsets = memory.window(next(places), next(places)).data.cast("q")
-                self.records.append((offsets, memory.window(next(places), next(places))))
-        self._bundles = bundles
+        _, self.seed, self.offset, self._graphs_part, *self._bundles = manifest.body
+        pieces, memory, inputs = self.request.pieces, self._memory, manifest.inputs
+        self.first_sample = manifest.start // pieces
+        count = (manifest.stop - 1) // pieces + 1 - self.first_sample
+        for key, dtype, shape, at in self.plan.row_inputs:
+            view, offset = memory.find(inputs[at], inputs[at + 1])
+            self.rows[key] = np.ndarray((count, *shape), dtype, view, offset)
+        self.records.clear()
+        for at in self.plan.record_inputs:
+            view, offset = memory.find(inputs[at], inputs[at + 1])
+            offsets = view[offset : offset + inputs[at + 1]].cast("q")
+            self.records.append(Records(offsets, memory.window(inputs[at + 2], inputs[at + 3])))
 
     def load(self) -> None:
+        """Takes on the call's settings, code and shared values, where they differ from the last."""
         session, call, values = self.session, self.call, self.values
         session.process.settings.follow(call.settings)
         if session.loans:
             session.loans.take_back()
         for handle in call.handles:
             session.handle(handle)
-        bundles = self._bundles[: self._bundle_edges[1]]
-        values.bind(bundles)
-        # What fn derived under no_grad would cut the graph of the next call.
-        values.program.start_from((bundles, call.settings[settings.GRAD]))
+        values.bind(self._bundles[: self.plan.bundle_edges[1]])
         if values.loaded is None:
-            values.loaded = Loaded(session, values, call)
-            session.process.settings.follow(call.settings)
-        else:
-            # fn may have changed the last call's.
-            for name, tree in self._containers.items():
-                values.loaded.keywords[name] = values.fill(tree, call.numpy)
+            values.load(call)
+        elif self.plan.container_keywords:
+            self.rebuild_keywords()
+        if self._graphs_part:
+            self.graphs = session.graphs.of_call(self._graphs_part, values.program)
+
+    def rebuild_keywords(self) -> None:
+        """Gives fn new copies of the keywords' lists and dicts, since it may have changed them."""
+        for name, tree in self.plan.container_keywords.items():
+            self.loaded.keywords[name] = self.values.fill(tree, self.call.numpy)
 
     def shared_cotangents(self) -> dict[str, Array]:
-        window, levels = self.session.parts.window, zip(self.request.inputs, self._bundle_edges)  # noqa: B905
+        window, edges = self.session.parts.window, self.plan.bundle_edges
         return {
-            key: np.ndarray(shape, dtype, window(self._bundles[first + position]), offset)
-            for layout, first in itertools.islice(levels, 1, None)
-            for key, (position, offset, dtype, shape) in layout.places.items()
+            key: np.ndarray(shape, dtype, window(self._bundles[edges[order] + bundle]), offset)
+            for order, layout in enumerate(self.request.inputs[1:], 1)
+            for key, (bundle, offset, dtype, shape) in layout.places.items()
         }

@@ -9,21 +9,20 @@ import torch
 from ...protocol.plans import AUTOGRAD, TASK
 from ...protocol.tensors import nodes_behind, to_array
 from ...protocol.work import Differences
-from .chunk import Chunk, Loaded
-from .gradients.autograd import Forward
+from .graphs import Forward
 from .sample import Sample
 
 _READS_GRADIENTS = frozenset({"grad", "step", "clip_grad_norm_"})
 
 
 def find(
-    chunk: Chunk, loaded: Loaded, sample: Sample, forward: Forward, since: int
+    sample: Sample, forward: Forward, since: int, has_dropped_gradient: bool
 ) -> Differences | None:
     """Autograd's nodes from `since` on are this sample's."""
+    chunk, loaded = sample.chunk, sample.chunk.loaded
     texts, program = {}, chunk.values.program
     codes = [*program.scope.codes, *filter(None, [getattr(loaded.fn, "__code__", None)])]
-    parameters = (value for value in sample.made.values() if type(value) is torch.nn.Parameter)
-    if loaded.watch.dropped_gradient or any(each.grad is not None for each in parameters):  # noqa: SIM102
+    if has_dropped_gradient:  # noqa: SIM102
         if not any(_READS_GRADIENTS.intersection(code.co_names) for code in codes):
             texts["backward"] = (
                 "fn called backward(), but the gradient stays on the worker and is dropped. Return "
@@ -66,7 +65,7 @@ def _left_on(modules: list[torch.nn.Module]) -> Iterator[tuple[str, Any]]:
 
 def _parameters_made_here(graph: set[Any], forward: Forward) -> str:
     """Only those that outlive the sample: the loop would not train any other either."""
-    sent = set(map(id, forward.leaves.values()))
+    sent = set(map(id, (forward.leaves | forward.shared).values()))
     variables = (getattr(node, "variable", None) for node in graph)
     made = [each for each in variables if type(each) is torch.nn.Parameter and id(each) not in sent]
     ids = set(map(id, made))

@@ -21,39 +21,47 @@ from ...protocol.tickets import (
     Report,
     Ticket,
 )
+from ...protocol.torch_internals import spy_on_autograd
 from ...protocol.work import CaughtWarning, FailureRecord
-from .chunk import Chunk
-from .group import Groups
+from .chunk import OpenChunk
+from .gradients.observer import OBSERVER
 from .loading.process import Process
 from .loading.session import Session
 from .logs import Logs
+from .loop import SampleLoop, Timing
 from .tracebacks import explain, type_name, with_versions
 from .writer import Mailbox, Writer
 
 _MOST_WARNINGS = 100
+_NO_TIME = Timing()
 
 
 class Evaluator:
+    """A worker without its pipes. With `workers=0` it runs in the trainer."""
+
     def __init__(
         self, worker: int, memory: Machine, board: Board, file: BinaryIO, process: Process
     ) -> None:
         self._worker, self._memory, self._board, self._process = worker, memory, board, process
         self._mailbox = Mailbox(file)
         self._sessions: dict[int, Session] = {}
+        self._loops: dict[tuple[int, int], SampleLoop] = {}  # by trainer and plan
         self._chunk = 0  # the one that is loaded
-        self._groups: Groups | None = None
+        self._loop: SampleLoop | None = None
         self._warnings: dict[CaughtWarning, None] = {}
         self._logs = Logs(self._sample, process.inline)
         self._event, self._failed_at = FINISHED, -1
         # The last exception, where a debugger in this process can use it.
         self.errors = collections.deque[BaseException](maxlen=int(process.inline))
+        if not process.inline:
+            spy_on_autograd(OBSERVER)
 
     def run(self, ticket: Ticket) -> Report:
         self._board.take(ticket.number)
         drops: dict[int, list[int]] = {}
         for drop in ticket.drops:
             drops.setdefault(drop >> PART_BITS, []).append(drop & ((1 << PART_BITS) - 1))
-        self._event, self._failed_at, timing = FINISHED, -1, (0, 0.0, 0.0)
+        self._event, self._failed_at, timing = FINISHED, -1, _NO_TIME
         if drops and self._must_close(drops):
             # That may take long, and the node then gives the group to another worker.
             self._board.begin(CLOSING, 0.0)
@@ -62,7 +70,9 @@ class Evaluator:
             timing = self._run_group(ticket)
         # Only now: the new weights have taken the place of those that go.
         for trainer, parts in drops.items():
-            self._chunk, self._groups = 0, None
+            self._chunk, self._loop = 0, None
+            for part in parts:
+                self._loops.pop((trainer, part), None)
             if session := self._sessions.get(trainer):
                 session.drop(parts)
                 if not session.parts.places:
@@ -74,7 +84,8 @@ class Evaluator:
         )
 
     def close(self) -> None:
-        self._groups = None
+        self._loop = None
+        self._loops.clear()
         for session in self._sessions.values():
             for handle in list(session.handles.values()):
                 handle.close()
@@ -88,17 +99,21 @@ class Evaluator:
                 return True
         return False
 
-    def _run_group(self, ticket: Ticket) -> tuple[int, float, float]:
+    def _run_group(self, ticket: Ticket) -> Timing:
         remember: Any = self._remember
         warnings.showwarning = remember
-        logs, logger, timing = self._logs, logging.Logger, (0, 0.0, 0.0)
+        logs, logger, timing = self._logs, logging.Logger, _NO_TIME
         logs.usual, logs.thread = logger.callHandlers, threading.get_ident()
+        # The trainer's own process has its torch back after each ticket.
+        stop_spying = spy_on_autograd(OBSERVER) if self._process.inline else None
         try:
             logger.callHandlers = logs.call_handlers  # type: ignore[method-assign]
-            if groups := self._groups if ticket.chunk == self._chunk else self._load(ticket):
-                timing = groups.run(ticket)
+            if loop := self._loop if ticket.chunk == self._chunk else self._load(ticket):
+                timing = loop.run(ticket)
         finally:
             logger.callHandlers = logs.usual  # type: ignore[method-assign]
+            if stop_spying:
+                stop_spying()
         if logs.counts:
             records, logs.records, logs.counts = logs.records, [], {}
             self._mailbox.write(ticket.start, {work.LOGS: records})
@@ -107,28 +122,28 @@ class Evaluator:
             self._warnings.clear()
         return timing
 
-    def _load(self, ticket: Ticket) -> Groups | None:
-        self._chunk, self._groups, memory = 0, None, self._memory
+    def _load(self, ticket: Ticket) -> SampleLoop | None:
+        self._chunk, self._loop, memory = 0, None, self._memory
         try:
             view, at = memory.find(ticket.manifest_at, ticket.manifest_size)
             manifest = Manifest.unpack(view[at : at + ticket.manifest_size].cast("q").tolist())
             if (session := self._sessions.get(manifest.trainer)) is None:
                 session = self._sessions[manifest.trainer] = Session(self._process, memory)
-            parts, description = manifest.parts, manifest.body[0]
+            parts, plan = manifest.parts, manifest.body[0]
             for at in range(0, len(parts), 3):
                 session.parts.places[parts[at]] = parts[at + 1 : at + 3]
-            if (groups := session.prepared.get(description)) is None:
-                chunk = Chunk(session, memory, description)
+            if (loop := self._loops.get((manifest.trainer, plan))) is None:
+                chunk = OpenChunk(session, memory, plan)
                 writer = Writer(chunk, memory, self._mailbox)
-                groups = session.prepared[description] = Groups(
+                loop = self._loops[manifest.trainer, plan] = SampleLoop(
                     chunk, writer, self._board, self._fail
                 )
-            groups.load(manifest)
+            loop.load(manifest)
         except BaseException as error:
             self._fail(ticket.start, error, True, UNLOADABLE)
             return None
-        self._chunk, self._groups = ticket.chunk, groups
-        return self._groups
+        self._chunk, self._loop = ticket.chunk, loop
+        return self._loop
 
     def _fail(self, unit: int, error: BaseException, is_fatal: bool, how: str = RAISED) -> None:
         if isinstance(error, self._process.ending):
@@ -146,7 +161,7 @@ class Evaluator:
 
     def _sample(self) -> int | None:
         unit = self._board.read()[1]
-        return self._groups.index(unit) if self._groups and unit >= 0 else None
+        return self._loop.index(unit) if self._loop and unit >= 0 else None
 
     def _remember(self, text: Any, category: type[Warning], file: str, line: int, *_: Any) -> None:
         if len(self._warnings) < _MOST_WARNINGS:

@@ -7,25 +7,15 @@ import torch
 
 from ...protocol import records, trees
 from ...protocol.codec import Array
-from ...protocol.leaves import (
-    ArrayLeaf,
-    ItemLeaf,
-    KeyedLeaf,
-    Leaf,
-    RowLeaf,
-    SampleObjectLeaf,
-    TensorLeaf,
-)
+from ...protocol.leaves import ArrayLeaf, ItemLeaf, KeyedLeaf, Leaf, SampleObjectLeaf, TensorLeaf
 from ...protocol.plans import AUTOGRAD
 from ...protocol.tensors import to_tensor
 from ...protocol.trees import Tree
 from ...protocol.work import Item
-from .chunk import Chunk
-
-_NO_ITEMS = Item({})
+from .chunk import OpenChunk
 
 
-def cotangents_among(arrays: dict[str, Array], chunk: Chunk) -> list[dict[str, Array]]:
+def cotangents_among(arrays: dict[str, Array], chunk: OpenChunk) -> list[dict[str, Array]]:
     found: list[dict[str, Array]] = [{} for _ in range(chunk.request.order)]
     for key, array in (arrays | chunk.shared_cotangents()).items():
         order, colon, weighed = key.partition(":")
@@ -35,15 +25,26 @@ def cotangents_among(arrays: dict[str, Array], chunk: Chunk) -> list[dict[str, A
 
 
 class Sample:
-    __slots__ = ("_chunk", "_item", "_objects", "arrays", "index", "leaves", "made", "seed")
+    """One unit of a chunk: its sample's inputs, and the record that is being made for it."""
 
-    def __init__(self, chunk: Chunk, index: int) -> None:
+    _item = Item({})  # its share of the positional lists, if the call has any
+    _objects: list[Any]  # those of the item's pickle
+    # These are by key, and of the last `build`.
+    leaves: dict[str, torch.Tensor]  # where autograd leaves the gradients of its own tensors
+    clones: dict[str, torch.Tensor]  # what fn got in place of those leaves
+    made: dict[str, Any]  # what fn got for the item's tensors and arrays
+
+    def __init__(self, chunk: OpenChunk, unit: int) -> None:
+        index = unit // chunk.request.pieces
         position = index - chunk.first_sample
-        self.index, self.seed = index + chunk.offset, chunk.seed
-        self._chunk, self._item = chunk, _NO_ITEMS
-        self.arrays: dict[str, Array] = {
-            key: rows[position, ...] for key, rows in chunk.rows.items()
-        }
+        self.chunk = chunk
+        self.unit = unit
+        self.index = index + chunk.offset  # as seeds and errors count it
+        self.seed = chunk.seed
+        self.fields: dict[str, Any] = {}  # of its record
+        self.arrays: dict[str, Array] = {}
+        for key, rows in chunk.rows.items():
+            self.arrays[key] = rows[position, ...]
         for offsets, block in chunk.records:
             item = Item.read(records.read(block, offsets[position] - offsets[0]))
             self.arrays.update(item.arrays)
@@ -52,23 +53,20 @@ class Sample:
 
     def cotangents(self) -> list[dict[str, Array]]:
         """For each order, by the keys of the results that they weigh."""
-        return cotangents_among(self.arrays, self._chunk)
+        return cotangents_among(self.arrays, self.chunk)
 
     def build(self) -> list[Any]:
-        """The arguments. With autograd, `leaves` then has the tensors that want a gradient."""
-        self.leaves: dict[str, torch.Tensor] = {}
-        self.made: dict[str, Any] = {}
-        if loans := self._chunk.session.loans:
-            loans.take_back()
+        """The positional arguments."""
+        self.leaves, self.clones, self.made = {}, {}, {}
+        session = self.chunk.session
+        if session.loans:
+            session.loans.take_back()
         if self._item.pickled is not None:
-            self._objects = self._chunk.session.unpickle(self._item.pickled, self._pickled_leaf)
-        return [
-            self._row(tree) if type(tree) is RowLeaf else trees.fill(tree, self._leaf)
-            for tree in self._chunk.call.arguments
-        ]
+            self._objects = session.unpickle(self._item.pickled, self._pickled_leaf)
+        return [build(self) for build in self.chunk.plan.builders]
 
     def trainable(self) -> list[str]:
-        return [*self._chunk.call.trainable, *self._item.trainable]
+        return [*self.chunk.call.trainable, *self._item.trainable]
 
     def tree(self, tree: Tree) -> Tree:
         """A list argument's own tree for this sample; any other tree as it is."""
@@ -82,36 +80,51 @@ class Sample:
             inner = trees.leaves(self.tree(leaf))
             yield from (each.key for each in inner if isinstance(each, KeyedLeaf))
 
-    def _row(self, leaf: RowLeaf) -> Any:
-        call, array = self._chunk.call, self.arrays[leaf.key]
-        if leaf.dtype is None:
-            return array.copy() if array.ndim else array[()]
-        if call.numpy:
-            return array.copy()
-        return self._tensor(leaf.key, leaf.dtype, leaf.key in call.trainable)
+    def key_of(self, tensor: torch.Tensor) -> str | None:
+        """The key of an input that fn has been given, shared ones included."""
+        for key, value in (self.made | self.clones).items():
+            if value is tensor:
+                return key
+        return self.chunk.loaded.key_of(tensor)
 
-    def _leaf(self, leaf: Leaf) -> Any:
-        if isinstance(leaf, RowLeaf):
-            return self._row(leaf)
-        if isinstance(leaf, ItemLeaf):
-            return trees.fill(self._item.trees[leaf.position], self._leaf)
+    # The plan's builders call the next four.
+
+    def tensor(self, key: str, dtype: str, wants_gradient: bool) -> Any:
+        tensor = to_tensor(self.arrays[key], dtype)
+        if not wants_gradient:
+            return tensor.clone()
+        self.leaves[key] = tensor.requires_grad_()
+        # A clone lets fn write into a trainable input, which autograd forbids for a leaf.
+        clone = self.clones[key] = tensor.clone()
+        return clone
+
+    def array_or_scalar(self, key: str) -> Any:
+        array = self.arrays[key]
+        return array.copy() if array.ndim else array[()]
+
+    def item(self, position: int) -> Any:
+        return trees.fill(self._item.trees[position], self.leaf)
+
+    def leaf(self, leaf: Leaf) -> Any:
+        if isinstance(leaf, (TensorLeaf, ArrayLeaf)):
+            if leaf.key not in self.made:
+                self.made[leaf.key] = self._copy_of(leaf)
+            return self.made[leaf.key]
         if isinstance(leaf, SampleObjectLeaf):
             return self._objects[leaf.position]
-        if not isinstance(leaf, (TensorLeaf, ArrayLeaf)):
-            return self._chunk.values.leaf(leaf)
-        key = leaf.key
-        if key not in self.made:
-            if isinstance(leaf, ArrayLeaf):
-                self.made[key] = self.arrays[key].copy("F" if leaf.is_fortran else "C")
-            elif self._chunk.call.numpy:
-                self.made[key] = self.arrays[key].copy()
-            else:
-                self.made[key] = self._tensor(key, leaf.dtype, key in self._item.trainable)
-        return self.made[key]
+        return self.chunk.values.leaf(leaf)
+
+    def _copy_of(self, leaf: TensorLeaf | ArrayLeaf) -> Any:
+        call, key = self.chunk.call, leaf.key
+        if isinstance(leaf, ArrayLeaf):
+            return self.arrays[key].copy("F" if leaf.is_fortran else "C")
+        if call.numpy:
+            return self.arrays[key].copy()
+        return self.tensor(key, leaf.dtype, key in self._item.trainable and call.source == AUTOGRAD)
 
     def _pickled_leaf(self, leaf: Leaf) -> Any:
         if not (isinstance(leaf, TensorLeaf) and leaf.is_parameter) or leaf.key in self.made:
-            return self._leaf(leaf)
+            return self.leaf(leaf)
         # A module holds its parameters as they are, and they are leaves.
         key, contents = leaf.key, to_tensor(self.arrays[leaf.key], leaf.dtype).clone()
         parameter = torch.nn.Parameter(contents, leaf.requires_grad)
@@ -119,10 +132,3 @@ class Sample:
             self.leaves[key] = parameter
         self.made[key] = parameter
         return parameter
-
-    def _tensor(self, key: str, dtype: str, trainable: bool) -> Any:
-        tensor = to_tensor(self.arrays[key], dtype)
-        if trainable and self._chunk.call.source == AUTOGRAD:
-            self.leaves[key] = tensor.requires_grad_()
-        # Also what lets fn write into a trainable input: autograd forbids that for a leaf.
-        return tensor.clone()

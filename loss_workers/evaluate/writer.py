@@ -14,7 +14,7 @@ from ...protocol.sums import Sum
 from ...protocol.tensors import to_array
 from ...protocol.tickets import Manifest
 from ...protocol.work import ATTACHED, DONE, OMITTED, WRITTEN, OutputRecord, SparseGradient
-from .chunk import Chunk
+from .chunk import OpenChunk
 from .gradients.autograd import Gradients
 from .outputs import Output
 
@@ -47,7 +47,7 @@ class Mailbox:
 
 
 class Writer:
-    def __init__(self, chunk: Chunk, memory: Machine, mailbox: Mailbox) -> None:
+    def __init__(self, chunk: OpenChunk, memory: Machine, mailbox: Mailbox) -> None:
         self._chunk, self._memory, self._mailbox = chunk, memory, mailbox
         self._summed = {key: number for number, (key, _, _) in enumerate(chunk.request.summed)}
         self._layout = work.Rows(chunk.request.rows, 1)

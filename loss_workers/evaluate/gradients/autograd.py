@@ -4,8 +4,9 @@ A source takes the forward pass and one dict of cotangents for each order, keyed
 that they weigh. No dict at all means a loss with a cotangent of 1.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass
+import itertools
+import operator
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import torch
@@ -13,52 +14,136 @@ import torch
 from ....protocol import seeding
 from ....protocol.codec import Array
 from ....protocol.plans import VALUE, cotangent_key
-from ....protocol.tensors import nodes_behind
-from ..chunk import Chunk
-from ..outputs import Output
+from ....protocol.torch_internals import gradient_of, run_backward, set_gradient
+from ..chunk import OpenChunk
+from ..graphs import Forward as Forward
+from ..graphs import Leaves
 from ..sample import Sample
+from ..tracebacks import Misuse
+from .observer import OBSERVER, leaves_behind
 
 Cotangents: TypeAlias = list[dict[str, Array]]
 Gradients: TypeAlias = dict[str, Any]  # tensors or arrays
 
-# `torch.autograd.grad` costs several times this much for a small graph, and imports sympy.
-_run_backward: Callable[..., Any] = torch.autograd.Variable._execution_engine.run_backward
-
-
-@dataclass(slots=True)
-class Forward:
-    """One sample's forward pass; this is what a worker keeps for backward."""
-
-    output: Output
-    leaves: dict[str, torch.Tensor]  # trainable inputs, shared ones included
+_LEAVES = operator.attrgetter("leaves")
+_NOT_TWICE = (
+    "a backward inside fn's graph writes to .grad itself, as a reversible block or a fused kernel "
+    "does, so that gradient cannot be differentiated again. Return it from the Function's backward."
+)
 
 
 def by_autograd(
-    chunk: Chunk, sample: Sample, forward: Forward, cotangents: Cotangents
+    chunk: OpenChunk, sample: Sample, forward: Forward, cotangents: Cotangents
 ) -> Gradients:
-    outputs, inputs = forward.output.values, forward.leaves
-    retain = chunk.values.loaded.shares_graphs
+    loaded = chunk.loaded
     if not cotangents:
-        value = outputs.get(VALUE)
+        value = forward.output.values.get(VALUE)
         if value is None or not value.requires_grad:
             return {}
-        return differentiate([value], [torch.ones_like(value)], inputs, retain, False)
-    for order, given in enumerate(cotangents, 1):
-        further = order < len(cotangents)
-        weighed = [key for key in given if key in outputs and outputs[key].requires_grad]
-        seeds = {
-            key: torch.from_numpy(given[key]).clone().requires_grad_(further) for key in weighed
-        }
+        # Read only after the backward, which may bring more shared tensors into reach.
+        in_reach = itertools.chain([forward.leaves], map(_LEAVES, loaded.watch.in_reach))
+        seed = torch.ones_like(value)
+        return backward((value,), (seed,), in_reach, loaded.shares_graphs, forward.clones)
+    outputs, leaves = forward.output.values, [forward.leaves, forward.shared]
+    for order, given in enumerate(cotangents[:-1], 1):
+        seeds = _seeds(outputs, given)
+        for each in seeds.values():
+            each.requires_grad_()
         seeding.seed(sample.seed, sample.index, order)
-        outputs = differentiate(
-            [outputs[key] for key in weighed],
-            [_like(seed, outputs[key]) for key, seed in seeds.items()],
-            inputs,
-            retain or chunk.request.keep or len(cotangents) > 1,
-            further,
-        )
-        inputs = inputs | {cotangent_key(order, key): seed for key, seed in seeds.items()}
-    return outputs
+        outputs = _with_graph(*_weighed(outputs, seeds), leaves)
+        leaves.append({cotangent_key(order, key): each for key, each in seeds.items()})
+    if forward.shared is not loaded.leaves:
+        # A kept graph may be older than the tensors that fn's globals hold now.
+        leaves.append(loaded.leaves)
+    retain = loaded.shares_graphs or chunk.request.keep or len(cotangents) > 1
+    seeding.seed(sample.seed, sample.index, len(cotangents))
+    weighed = _weighed(outputs, _seeds(outputs, cotangents[-1]))
+    return backward(*weighed, leaves, retain, forward.clones)
+
+
+def backward(
+    outputs: tuple[torch.Tensor, ...],
+    seeds: tuple[torch.Tensor, ...],
+    leaves: Iterable[Leaves],
+    retain: bool,
+    clones: Mapping[str, torch.Tensor] = {},
+) -> Gradients:
+    """Runs the backward() that the plain loop would, and takes the leaves' `.grad`s away.
+
+    `torch.autograd.grad` would miss what a reversible block, a reentrant checkpoint or a fused
+    kernel adds to `.grad` itself.
+    """
+    found: Gradients = {}
+    try:
+        if outputs:
+            run_backward(outputs, seeds, retain, False, (), True, True)
+    finally:
+        for some in leaves:
+            _take_gradients(some, found)
+        if OBSERVER.assigned:
+            _take_gradients(_assigned_to(clones), found)
+    return found
+
+
+def differentiate(
+    outputs: Sequence[torch.Tensor],
+    seeds: Sequence[torch.Tensor],
+    inputs: Leaves,
+    retain: bool,
+    create: bool,
+) -> Gradients:
+    """As `torch.autograd.grad`, which costs several times this much and imports sympy."""
+    if not outputs or not inputs:
+        return {}
+    found = run_backward(
+        tuple(outputs), tuple(seeds), retain, create, tuple(inputs.values()), True, False
+    )
+    return {key: each for key, each in zip(inputs, found, strict=True) if each is not None}
+
+
+def drop_gradients(tensors: Iterable[torch.Tensor]) -> bool:
+    """Clears the `.grad`s of those leaves. Returns whether there were any."""
+    holders = [tensor for tensor in tensors if gradient_of(tensor) is not None]
+    for tensor in holders:
+        set_gradient(tensor, None)
+    return bool(holders)
+
+
+def reached(forward: Forward, keys: list[str]) -> list[str]:
+    """Those of the shared tensors' keys that the output depends on."""
+    return leaves_behind(forward.output.values.values(), {key: forward.shared[key] for key in keys})
+
+
+def _take_gradients(leaves: Leaves, into: Gradients) -> None:
+    for key, leaf in leaves.items():
+        if (gradient := gradient_of(leaf)) is not None:
+            set_gradient(leaf, None)
+            into[key] = into[key] + gradient if key in into else gradient
+
+
+def _assigned_to(clones: Mapping[str, torch.Tensor]) -> Leaves:
+    """Those whose `.grad` the user's code has set, taking them for the leaves that they copy."""
+    return {
+        key: clone
+        for key, clone in clones.items()
+        if id(clone) in OBSERVER.assigned and not clone.retains_grad
+    }
+
+
+def _seeds(outputs: Gradients, cotangents: dict[str, Array]) -> Leaves:
+    return {
+        key: torch.from_numpy(cotangent).clone()
+        for key, cotangent in cotangents.items()
+        if key in outputs and outputs[key].requires_grad
+    }
+
+
+def _weighed(
+    outputs: Gradients, seeds: Leaves
+) -> tuple[tuple[torch.Tensor, ...], tuple[torch.Tensor, ...]]:
+    """The outputs that have a seed, and the seeds in their shapes and dtypes."""
+    weighed = tuple(map(outputs.__getitem__, seeds))
+    return weighed, tuple(map(_like, seeds.values(), weighed))
 
 
 def _like(seed: torch.Tensor, output: torch.Tensor) -> torch.Tensor:
@@ -66,29 +151,15 @@ def _like(seed: torch.Tensor, output: torch.Tensor) -> torch.Tensor:
     return (seed if seed.ndim == output.ndim else seed.expand_as(output)).to(output.dtype)
 
 
-def differentiate(
-    outputs: list[torch.Tensor],
-    seeds: list[torch.Tensor],
-    inputs: dict[str, torch.Tensor],
-    retain: bool,
-    create: bool,
+def _with_graph(
+    outputs: tuple[torch.Tensor, ...], seeds: tuple[torch.Tensor, ...], leaves: Sequence[Leaves]
 ) -> Gradients:
-    if not outputs or not inputs:
-        return {}
-    found = _run_backward(
-        tuple(outputs), tuple(seeds), retain, create, tuple(inputs.values()), True, False
-    )
-    return {key: grad for key, grad in zip(inputs, found, strict=True) if grad is not None}
-
-
-def reached(forward: Forward, keys: list[str]) -> list[str]:
-    """Those of the keys whose tensors the output depends on."""
-    sought = {id(forward.leaves[key]): key for key in keys}
-    values = forward.output.values.values()
-    found = [sought.pop(id(value)) for value in values if id(value) in sought]
-    for node in nodes_behind(values):
-        if not sought:
-            break
-        if key := sought.pop(id(getattr(node, "variable", None)), None):
-            found.append(key)
+    """Gradients that can be differentiated again."""
+    inputs = {key: leaf for some in leaves for key, leaf in some.items()}
+    try:
+        found = differentiate(outputs, seeds, inputs, True, True)
+    finally:
+        has_lost_some = drop_gradients(inputs.values())
+    if has_lost_some or OBSERVER.assigned:
+        raise Misuse(_NOT_TWICE)
     return found

@@ -13,15 +13,16 @@ from ....protocol.leaves import KeyedLeaf, TensorLeaf
 from ....protocol.plans import VALUE
 from ....protocol.tensors import to_array
 from ....protocol.trees import Container, DictNode, Tree
-from ..chunk import Chunk
+from ..chunk import OpenChunk
+from ..graphs import Forward
 from ..outputs import converted
 from ..sample import Sample
 from ..tracebacks import Misuse, describe
-from .autograd import Cotangents, Forward, Gradients
+from .autograd import Cotangents, Gradients
 
 
 def as_returned(
-    chunk: Chunk, sample: Sample, forward: Forward, cotangents: Cotangents
+    chunk: OpenChunk, sample: Sample, forward: Forward, cotangents: Cotangents
 ) -> Gradients:
     found = _Filing(sample, "fn").all(chunk, forward.output.gradient)
     if cotangents:
@@ -29,7 +30,7 @@ def as_returned(
     return found
 
 
-def by_vjp(chunk: Chunk, sample: Sample, forward: Forward, cotangents: Cotangents) -> Gradients:
+def by_vjp(chunk: OpenChunk, sample: Sample, forward: Forward, cotangents: Cotangents) -> Gradients:
     output, call = forward.output, chunk.call
 
     def cotangent(leaf: TensorLeaf) -> Any:
@@ -41,7 +42,7 @@ def by_vjp(chunk: Chunk, sample: Sample, forward: Forward, cotangents: Cotangent
 
     seeding.seed(sample.seed, sample.index, 1)
     grad_output = trees.fill(output.tree, cotangent)
-    loaded = chunk.values.loaded
+    loaded = chunk.loaded
     returned = loaded.vjp(grad_output, output.returned, *sample.build(), **loaded.keywords)
     return _Filing(sample, "the vjp").all(chunk, returned)
 
@@ -54,7 +55,7 @@ class _Filing:
         self._trainable = set(sample.trainable())
         self._found: Gradients = {}
 
-    def all(self, chunk: Chunk, given: Any) -> Gradients:
+    def all(self, chunk: OpenChunk, given: Any) -> Gradients:
         argnums, arguments = chunk.call.argnums, chunk.call.arguments
         if isinstance(argnums, int):
             self._file(arguments[argnums], given, (argnums,))

@@ -6,12 +6,10 @@ a module's parameters and buffers that nothing read while the program loaded.
 
 import contextlib
 import copyreg
-import operator
 import pickle
-from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from io import BytesIO
-from types import ModuleType, SimpleNamespace
+from types import CellType, ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -21,6 +19,7 @@ from torch.utils._pytree import tree_leaves
 from ....protocol import mirror
 from ....protocol.codec import Array
 from ....protocol.leaves import Leaf
+from .initial_state import CONTAINERS, InitialState
 from .slots import Slot
 
 _HOLDERS = (
@@ -63,18 +62,19 @@ class _Reads(TorchFunctionMode):
 
 
 class Program:
+    """One loading of a trainer's pickle: fn, and the objects that it and the keywords reach."""
+
     def __init__(self, mirrors: mirror.Mirrors) -> None:
         self.objects: list[Any] = []
         self.modules: list[torch.nn.Module] = []
         self.instances: dict[int, Any] = {}  # by position in the memo, for samples to borrow
-        self.descriptions = 0  # how many have used it
+        self.plans = 0  # how many have used it
         self.scope = mirror.Scope(mirrors, _nothing)
         self.slots: dict[str, Slot] = {}
         self.fixed: dict[str, Slot] = {}  # the objects are right only for these contents
         self.movable: dict[str, Slot] = {}
         self.user: object = None  # whose contents the movable slots have
-        self._inputs: object = None
-        self._copies: list[tuple[Any, Any]] = []
+        self.initial_state = InitialState()
 
     def load(self, data: Array, leaf: Callable[[Leaf], Any]) -> None:
         """`leaf` must put the slots that it makes in `slots`."""
@@ -103,29 +103,14 @@ class Program:
             (self.movable if id(slot.value) in movable else self.fixed)[key] = slot
         for bundle in {slot.bundle for slot in self.fixed.values() if slot.bundle}:
             bundle.settle()
-        self._copies = [(each, each.copy()) for each in self._containers(made.values(), lifted)]
+        cells = [value for value in made.values() if type(value) is CellType]
+        containers = self._containers(made.values(), lifted)
+        self.initial_state = InitialState(containers, cells, self.scope.globals)
         self.instances = {
             at: value
             for at, value in made.items()
             if mirror.is_python_object(value) and id(value) not in lifted
         }
-
-    def start_from(self, inputs: object) -> None:
-        """Drops what fn left in dicts, lists and attributes, if it had other `inputs` then.
-
-        It may have derived that from the shared tensors, as a distribution does its `logits`.
-        """
-        before, self._inputs = self._inputs, inputs
-        for container, copy in self._copies if before not in (None, inputs) else ():
-            if not (container or copy):
-                continue
-            if isinstance(container, list):
-                container[:] = copy
-            elif len(container) != len(copy) or any(
-                map(operator.is_not, container.values(), copy.values())
-            ):
-                container.clear()
-                container.update(copy)
 
     def _containers(self, made: Iterable[Any], lifted: set[int]) -> Iterator[Any]:
         """Where fn may cache. A library's other objects are left alone: numba's hold its code."""
@@ -135,7 +120,7 @@ class Program:
             # A handle's value is not the program's, and keeps its state.
             if id(value) in lifted or issubclass(kind, ModuleType):
                 continue
-            if kind in (dict, list, OrderedDict, defaultdict):
+            if kind in CONTAINERS:
                 yield value
             elif kind.__dictoffset__ and type(fields := getattr(value, "__dict__", None)) is dict:
                 holder = kind in own or issubclass(kind, _HOLDERS)

@@ -24,17 +24,20 @@ from ....protocol.leaves import (
     TensorLeaf,
 )
 from ....protocol.machine.memory import Machine
-from ....protocol.plans import Constant, Places
+from ....protocol.plans import CallPlan, Constant, InputLayout, Places
 from ....protocol.trees import Tree
+from ..graphs import GraphStore
 from ..tracebacks import Misuse, explain
+from .loaded import Loaded
 from .parts import Parts
 from .process import Process
 from .program import Loans, Program, unpickle
 from .slots import Bundle, Slot
+from .watch import Watch
 
 
 class Values:
-    """Resolves the leaves of a request's or a constant's trees.
+    """The shared values of a call or of a constant: it resolves the leaves of their trees.
 
     `programs` has those that it may share with others; it adds any that it loads.
     """
@@ -49,7 +52,8 @@ class Values:
         self._session, self._source, self._places = session, program, places
         self._programs = programs
         self.program = Program(session.mirrors)
-        self.loaded: Any = None  # what has been built on these contents, for as long as they stay
+        self.signature = ""  # of the call that it serves
+        self.loaded: Loaded | None = None  # for as long as the shared tensors stay as they are
         self._bundles: list[int] | None = None
         self._own: dict[str, Slot] = {}  # of the tensors outside the program
         self._new = self._own  # where `leaf` puts the slots that it makes
@@ -73,6 +77,36 @@ class Values:
             if not self._fits(slot):
                 slot.move(self._bundle(key), self._places[key])
         self.program.user = self._places
+
+    def load(self, call: CallPlan) -> None:
+        """Makes `loaded`, from the contents that have been bound and the call's handles."""
+        session = self._session
+        handles = [session.handles[handle] for handle in call.handles]
+        programs = [*(each.program for each in handles), self.program]
+        session.process.activate(programs)
+        self.drop_caches()
+        fn, vjp = self.function(call.fn), self.function(call.vjp)
+        keywords = {name: self.fill(tree, call.numpy) for name, tree in call.keywords.items()}
+        slots = self.slots
+        leaves = {key: slots[key].value for key in call.trainable if key in slots}
+        constants = [bundle for each in handles for bundle in each.constants]
+        self.loaded = Loaded(
+            fn,
+            vjp,
+            keywords,
+            programs,
+            slots,
+            leaves,
+            shares_graphs=bool(slots) or any(each.has_object for each in handles),
+            watch=Watch(slots.values(), leaves, self.program, constants),
+            graphs=session.graphs,
+        )
+
+    def drop_caches(self) -> None:
+        """Puts fn's objects back as they were loaded."""
+        if self.program.initial_state.restore():
+            # A custom backward may read what its forward has left there.
+            self._session.graphs.forget(self.program)
 
     def unbind(self) -> None:
         self.program, self._bundles, self.loaded = Program(self._session.mirrors), None, None
@@ -195,17 +229,25 @@ class Handle:
 
 
 class Session:
+    """All that a worker holds for one trainer."""
+
     def __init__(self, process: Process, memory: Machine) -> None:
         self.process, self.parts, self.mirrors = process, Parts(memory), mirror.Mirrors()
         self.handles: dict[int, Handle] = {}
         self.loans = Loans()
-        self.graphs: dict[int, dict[int, Any]] = {}
+        self.graphs = GraphStore()
         self._programs: dict[int | None, list[Program]] = {}
-        self._values: dict[int, Values] = {}
-        self.prepared: dict[int, Any] = {}  # by description
+        self._values: dict[int, Values] = {}  # by plan
 
-    def values(self, description: int, program: int | None, places: Places) -> Values:
-        values = self._values[description] = Values(self, program, places, self._programs)
+    def values(self, plan: int, call: CallPlan, inputs: InputLayout) -> Values:
+        """The plans of one call's forward and derivatives share theirs, and so fn's caches."""
+        # Not by equality, to which 1, 1.0 and True are the same keyword.
+        signature = repr((call, inputs))
+        values = next((each for each in self._values.values() if each.signature == signature), None)
+        if values is None:
+            values = Values(self, call.program, inputs.places, self._programs)
+            values.signature = signature
+        self._values[plan] = values
         return values
 
     def handle(self, part: int) -> Handle:
@@ -226,9 +268,8 @@ class Session:
 
     def drop(self, parts: Collection[int]) -> None:
         for part in parts:
-            self.graphs.pop(part, {}).clear()
+            self.graphs.drop(part)
             self._values.pop(part, None)
-            self.prepared.pop(part, None)
             if part in self.handles:
                 for values in self._values.values():
                     values.loaded = None

@@ -1,6 +1,7 @@
 """A worker's views of the shared tensors. Their memory is the machine's until `fn` writes to it."""
 
 import ctypes
+import functools
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,9 @@ from ....protocol.machine import system
 from ....protocol.machine.memory import SharedFile
 from ....protocol.plans import Place
 from ....protocol.tensors import to_tensor
+
+# To compare more than this after every sample would cost more than most samples.
+_CHEAP_TO_COMPARE = 16 << 20
 
 
 class Bundle:
@@ -27,6 +31,12 @@ class Bundle:
         """Takes what loading has written, as a `__setstate__` may, for the start of each sample."""
         if self.written():
             self.baseline, self.is_private = self.array.copy(), True
+
+    @functools.cached_property
+    def is_costly_to_check(self) -> bool:
+        """Whether it is large, and the system cannot tell which pages have been written."""
+        is_large = len(self.array) > _CHEAP_TO_COMPARE and not self.is_private
+        return is_large and system.has_copied_pages(self.array[:1]) is None
 
     def written(self) -> bool:
         found = None if self.is_private else system.has_copied_pages(self.array)

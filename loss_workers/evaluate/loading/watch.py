@@ -1,6 +1,6 @@
 """Gives every sample the same parameters, buffers and constants to start from."""
 
-import operator
+import functools
 import resource
 import warnings
 from collections.abc import Iterable
@@ -8,10 +8,12 @@ from typing import Any
 
 import torch
 
-from ....protocol.machine import system
+from ....protocol.codec import Array
 from ....protocol.tensors import to_array
 from ....protocol.work import ChangedBuffer
 from ..tracebacks import Misuse
+from .baseline import Baseline, Binding, bindings_of
+from .program import Program
 from .slots import Bundle, Slot
 
 _CHANGED_PARAMETER = (
@@ -24,127 +26,123 @@ _CHANGED_CONSTANT = (
     "other state, use fleet.per_worker."
 )
 
-_STATE = operator.attrgetter("_version", "requires_grad", "grad")
-
 
 class Watch:
-    """`constants` are the bundles behind `fleet.share`."""
+    """Finds and undoes what fn changes in a call's shared tensors and constants.
+
+    `leaves` are the tensors that want a gradient, and `constants` the bundles behind `fleet.share`.
+    """
 
     def __init__(
-        self, slots: Iterable[Slot], modules: list[torch.nn.Module], constants: list[Bundle]
+        self,
+        slots: Iterable[Slot],
+        leaves: dict[str, torch.Tensor],
+        program: Program,
+        constants: list[Bundle],
     ) -> None:
-        self._slots = list(slots)
-        self._tensor_slots = [slot for slot in self._slots if slot.is_tensor]
-        self._tensors = [slot.value for slot in self._tensor_slots]
-        # To compare a large constant after every sample would cost more than the samples.
-        self._constants = [
-            bundle
-            for bundle in constants
-            if len(bundle.array) <= 1 << 20 or system.has_copied_pages(bundle.array[:1]) is not None
-        ]
-        self._bundles = [*{slot.bundle for slot in self._slots if slot.bundle}, *self._constants]
-        # `self.mean = ...` in a module replaces a buffer rather than writing to it.
-        self._bindings: list[Any] = [
-            (table, name, tensor, None if table is module._parameters else [position, name])
-            for position, module in enumerate(modules)
-            for table in (module._parameters, module._buffers)
-            for name, tensor in table.items()
-        ]
-        self._tables, self._names, self._bound = (
-            [each[at] for each in self._bindings] for at in range(3)
-        )
-        self.idle = not self._bundles and not self._bindings
+        self._slots, self._program, self._constants = list(slots), program, constants
+        self._bundles = [*{slot.bundle for slot in self._slots if slot.bundle}, *constants]
+        tensors = [slot for slot in self._slots if slot.is_tensor]
+        self._everything = Baseline(tensors, list(bindings_of(program.modules)), leaves)
+        # What the running sample may have changed, but for writes into memory.
+        self.in_reach = [self._everything]
+        self.idle = not self._bundles and not self._everything.bindings  # nothing to watch
+        self.is_dirty = False  # the last look found something for `restore` to undo
         self._written: list[Bundle] = []
+        self._suspect: list[Bundle] = []  # constants that are too costly to compare
         self._changed: list[Slot] = []
-        self._rebound: list[tuple[Any, str, Any, Any]] = []
-        self._faults, self.dropped_gradient = -1, False
-        self._remember()
+        self._replaced: list[Binding] = []
+        self._faults = -1
 
-    def inspect(self) -> bool:
-        """Whether a buffer or a constant has changed. Raises if a parameter has."""
-        if not self._look():
+    @property
+    def tensors(self) -> list[torch.Tensor]:
+        return self._everything.tensors
+
+    @property
+    def constant_changed(self) -> bool:
+        return bool(self._suspect) or any(bundle in self._constants for bundle in self._written)
+
+    def inspect(self, thorough: bool = True) -> bool:
+        """Whether a buffer or a constant has changed. Raises if a parameter has.
+
+        Unless `thorough`, a large constant counts as changed where only a comparison could tell.
+        """
+        if not self.look(thorough):
             return False
-        if any(slot.is_parameter for slot in self._changed) or any(
-            place is None for *_, place in self._rebound
-        ):
+        changed: list[Slot | Binding] = [*self._changed, *self._replaced]
+        if any(each.is_parameter for each in changed):
             raise Misuse(_CHANGED_PARAMETER)
         if any(bundle in self._constants for bundle in self._written):
             warnings.warn(_CHANGED_CONSTANT, stacklevel=1)
         return True
 
+    def look(self, thorough: bool) -> bool:
+        """As `inspect`, but it neither raises nor warns."""
+        # `.data` writes, fused optimizers and batch norm all leave a tensor's version as it was.
+        # But the first write to a page is a page fault. A kernel that counts none reports 0.
+        usage = resource.getrusage(resource.RUSAGE_SELF)
+        faults = usage.ru_minflt + usage.ru_majflt
+        has_faulted, self._faults = faults != self._faults, faults or -1
+        if has_faulted or self.is_dirty or self._private_bundles:
+            self._find_writes(has_faulted, thorough)
+        if self._written or self.is_dirty or not all(map(Baseline.holds, self.in_reach)):
+            self._find_changes()
+        self.is_dirty = bool(self._written or self._suspect or self._changed or self._replaced)
+        return self.is_dirty
+
     def buffers(self) -> list[ChangedBuffer]:
         """The buffers that fn has written into or replaced, with copies of their contents."""
         found = [ChangedBuffer(_copy(slot.value), slot.leaf.key) for slot in self._changed]
         return found + [
-            ChangedBuffer(_copy(table[name]), module=place[0], name=name)
-            for table, name, _, place in self._rebound
-            if table.get(name) is not None
+            ChangedBuffer(_copy(each.table[each.name]), module=each.module, name=each.name)
+            for each in self._replaced
+            if each.table.get(each.name) is not None
         ]
 
     def restore(self) -> None:
-        if self.idle or not self._look():
-            return
-        for bundle in self._written:
+        """Undoes what the last look has found."""
+        for bundle in (*self._written, *self._suspect):
             bundle.restore()
         for slot in self._changed:
             slot.reset()
-        for table, name, tensor, _ in self._rebound:
-            table[name] = tensor
-        self._written, self._changed, self._rebound = [], [], []
-        self._remember()
+        for binding in self._replaced:
+            binding.table[binding.name] = binding.tensor
+        if self._changed:
+            self._everything.renew()
+        self._written, self._suspect, self._changed, self._replaced = [], [], [], []
+        self.is_dirty = False
 
-    def _remember(self) -> None:
-        self._pointers = list(map(torch.Tensor.data_ptr, self._tensors))
-        self._versions = [tensor._version for tensor in self._tensors]
+    @functools.cached_property
+    def _private_bundles(self) -> list[Bundle]:
+        """A write into these causes no page fault."""
+        return [bundle for bundle in self._bundles if bundle.is_private]
 
-    def _look(self) -> bool:
-        # `.data` writes, fused optimizers and batch norm all leave a tensor's version as it was.
-        # But the first write to a page is a page fault. A kernel that counts none reports 0.
-        usage = resource.getrusage(resource.RUSAGE_SELF)
-        faults, before = usage.ru_minflt + usage.ru_majflt, self._faults
-        self._faults = faults or -1
-        self._written = [
-            bundle
-            for bundle in self._bundles
-            if (faults != before or bundle.is_private or bundle in self._written)
-            and bundle.written()
-        ]
-        pointers = list(map(torch.Tensor.data_ptr, self._tensors))
-        states = list(map(_STATE, self._tensors))
-        versions = [version for version, _, _ in states]
-        self._changed, self._rebound = [], []
-        if self._written or pointers != self._pointers or versions != self._versions:
-            self._changed = self._find_changed(pointers, versions)
-        if self._bindings and not all(
-            map(operator.is_, map(dict.get, self._tables, self._names), self._bound)
-        ):
-            self._rebound = [each for each in self._bindings if each[0].get(each[1]) is not each[2]]
-        # A backward() inside fn must not leave its gradient to the next sample, nor
-        # requires_grad_(False) a frozen parameter.
-        for slot, (_, trainable, gradient) in zip(self._tensor_slots, states, strict=True):
-            if gradient is not None or trainable is not slot.requires_grad:
-                self.dropped_gradient |= gradient is not None
-                slot.value.grad = None
+    def _find_writes(self, has_faulted: bool, thorough: bool) -> None:
+        known = [*self._private_bundles, *self._written, *self._suspect]
+        doubtful = self._bundles if has_faulted else list(dict.fromkeys(known))
+        self._written, self._suspect = [], []
+        for bundle in doubtful:
+            if not thorough and bundle.is_costly_to_check and bundle in self._constants:
+                self._suspect.append(bundle)
+            elif bundle.written():
+                self._written.append(bundle)
+
+    def _find_changes(self) -> None:
+        moved = self._everything.changed_slots()
+        self._changed = [slot for slot in self._slots if slot in moved or self._was_written(slot)]
+        self._replaced = self._everything.replaced_bindings()
+        # A sample that has frozen a parameter must not leave it so.
+        for slot in self._everything.slots:
+            if slot.value.requires_grad is not slot.requires_grad:
                 slot.value.requires_grad_(slot.requires_grad)
-        return bool(self._written or self._changed or self._rebound)
 
-    def _find_changed(self, pointers: list[int], versions: list[int]) -> list[Slot]:
-        pairs = (
-            zip(pointers, versions, strict=True),
-            zip(self._pointers, self._versions, strict=True),
+    def _was_written(self, slot: Slot) -> bool:
+        bundle = slot.bundle
+        return bool(
+            bundle and bundle in self._written and bundle.differs(slot.offset, slot.array.nbytes)
         )
-        moved = {slot for slot, a, b in zip(self._tensor_slots, *pairs, strict=True) if a != b}
-        return [
-            slot
-            for slot in self._slots
-            if slot in moved
-            or (
-                slot.bundle
-                and slot.bundle in self._written
-                and slot.bundle.differs(slot.offset, slot.array.nbytes)
-            )
-        ]
 
 
-def _copy(value: Any) -> Any:
-    return (to_array(value) if isinstance(value, torch.Tensor) else value).copy()
+def _copy(value: Any) -> Array:
+    array: Array = to_array(value) if isinstance(value, torch.Tensor) else value
+    return array.copy()

@@ -3,7 +3,7 @@
 import statistics
 from collections.abc import Callable, Hashable, Iterable
 from time import perf_counter
-from typing import Any, NamedTuple, Protocol
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,11 +15,14 @@ from ....protocol.plans import COMPARE, LOSS, VALUE, Mode
 from ....protocol.tickets import SEVERAL, Board
 from ....protocol.work import Tally
 from .. import finite
-from ..chunk import Chunk, Loaded
+from ..chunk import OpenChunk
 from ..gradients import autograd
 from ..gradients.autograd import Forward, Gradients
+from ..graphs import KeptGroup
+from ..loading.loaded import Loaded
 from ..outputs import Output, take_apart
 from ..sample import Sample
+from ..steps import Steps
 from ..writer import Writer, as_array
 from .compare import agrees
 from .group import run_together
@@ -27,31 +30,9 @@ from .signals import CannotVectorize, SamplesDisagree, Signal, TooLarge
 from .stacked import UNLIKE, Stacked
 
 
-class Loop(Protocol):
-    """What the loop over samples lends."""
-
-    timeout: float
-    loading: float
-
-    def forward(self, sample: Sample, unit: int, loaded: Loaded) -> Output: ...
-
-    def search(self, sample: Sample, forward: Forward, loaded: Loaded, fields: Any) -> None: ...
-
-    def differentiable(self, output: Output) -> dict[str, Any]: ...
-
-    def leave_if_forked(self, error: BaseException | None = None) -> None: ...
-
-
-class Kept(NamedTuple):
-    """A group's forward pass. Among a chunk's graphs, it lies at each unit's complement."""
-
-    units: list[int]
-    forward: Forward
-
-
 class Vectorizer:
-    def __init__(self, loop: Loop, chunk: Chunk, writer: Writer, board: Board) -> None:
-        self._loop, self._chunk, self._writer, self._board = loop, chunk, writer, board
+    def __init__(self, steps: Steps, chunk: OpenChunk, writer: Writer, board: Board) -> None:
+        self._steps, self._chunk, self._writer, self._board = steps, chunk, writer, board
         lazy_load_decompositions()  # Now, because it would count against a sample's timeout.
 
     def run(self, units: list[int], loaded: Loaded) -> list[int]:
@@ -62,10 +43,10 @@ class Vectorizer:
         alike: dict[Hashable, list[int]] = {}
         left = []
         for unit in units:
-            if unit in chunk.graphs:  # Its forward ran alone.
+            if unit in chunk.graphs.samples:  # Its forward ran alone.
                 left.append(unit)
             else:
-                key = Stacked.likeness(chunk, unit), id(chunk.graphs.get(~unit))
+                key = Stacked.likeness(chunk, unit), id(chunk.graphs.groups.get(unit))
                 alike.setdefault(key, []).append(unit)
         waiting = [(group, UNLIKE if len(alike) > 1 else "") for group in alike.values()]
         causes, most = list[str](), len(units)
@@ -98,9 +79,7 @@ class Vectorizer:
         try:
             finish = self._evaluate(units, loaded)
         except BaseException as error:
-            self._loop.leave_if_forked(error)
-            self._writer.erase(units[0])
-            loaded.watch.restore()
+            self._steps.abandon(units[0], error)
             if isinstance(error, (Signal, self._chunk.session.process.ending)):
                 raise
             raise CannotVectorize(f"a group of them raises {error!r}") from None
@@ -109,14 +88,14 @@ class Vectorizer:
     def _evaluate(self, units: list[int], loaded: Loaded) -> Callable[[], None]:
         """Goes as far as the first unit's results, after which nothing can fail."""
         chunk, request, board = self._chunk, self._chunk.request, self._board
-        if board.begin(SEVERAL, self._loop.loading):
+        if board.begin(SEVERAL, self._steps.loading):
             raise CannotVectorize("")
         began, stacked = perf_counter(), Stacked(chunk, units)
-        kept: Any = chunk.graphs.get(~units[0])
+        kept: Any = chunk.graphs.groups.get(units[0])
         cotangents = stacked.cotangents() if request.order else []
         if request.order == 1 and not request.keep:
             for unit in units:
-                chunk.graphs.pop(~unit, None)
+                chunk.graphs.groups.pop(unit, None)
         if not all(cotangents):
             raise CannotVectorize("")  # They have no gradient.
         is_new = not kept or kept.units != units
@@ -128,11 +107,11 @@ class Vectorizer:
         fields: dict[str, Any] = {}
         gradients: Gradients = {}
         if request.mode is not Mode.VALUE:
-            board.begin(SEVERAL, self._loop.timeout)
+            board.begin(SEVERAL, self._steps.timeout)
             gradients = autograd.by_autograd(chunk, stacked, forward, cotangents)
             _require_no_writes(loaded)
-        elif chunk.call.computed:
-            fields[work.REACHED] = autograd.reached(forward, chunk.call.computed)
+        else:
+            self._steps.note_forward(fields, forward)
         board.begin(SEVERAL, 0.0)
         self._seconds = max(self._seconds, (took + perf_counter() - began) / len(units))
         rows = {key: as_array(gradients.pop(key)) for key in own & gradients.keys()}
@@ -145,7 +124,7 @@ class Vectorizer:
             """Returns whether it all went into rows, from tensors that have the others' too."""
             output = self._output(forward, at) if is_new else None
             if request.order and output:
-                fields[work.REDONE], output = self._loop.differentiable(output), None
+                fields[work.REDONE], output = self._steps.differentiable(output), None
             gradients |= {key: each[at, ...] for key, each in rows.items()}
             self._writer.write(units[at], output, gradients, fields)
             return not fields and bool(forward.output.values)
@@ -158,7 +137,7 @@ class Vectorizer:
                 results = rows if request.order else rows | forward.output.values
                 self._writer.repeat(units, at, results)
             if request.keep and not request.order:
-                chunk.graphs.update(dict.fromkeys([~unit for unit in units], Kept(units, forward)))
+                chunk.graphs.groups.update(dict.fromkeys(units, KeptGroup(units, forward)))
 
         # The sum of the shared gradients goes with the first.
         first_in_rows = write(0, gradients, fields)
@@ -167,7 +146,7 @@ class Vectorizer:
     def _forward(self, stacked: Stacked, units: list[int], loaded: Loaded) -> Forward:
         def run(views: list[torch.Tensor]) -> Any:
             returned = loaded.fn(*stacked.build_with(views), **loaded.keywords)
-            self._loop.leave_if_forked()
+            self._steps.leave_if_forked()
             return returned
 
         def seed(at: int) -> None:
@@ -175,7 +154,7 @@ class Vectorizer:
 
         call, count, leaves = self._chunk.call, len(units), stacked.prepare()
         # A group that ends in the time of one sample shows that each of its samples would.
-        self._board.begin(SEVERAL, self._loop.timeout)
+        self._board.begin(SEVERAL, self._steps.timeout)
         returned, size = run_together(run, list(stacked.tensors.values()), count, seed)
         _require_no_writes(loaded)
         self._bytes = max(self._bytes, size)
@@ -191,7 +170,7 @@ class Vectorizer:
             }
         if call.check_finite:
             _require_finite(values.values() or [torch.tensor([first.tree] * count)], count)
-        return Forward(Output(returned, first.tree, values), leaves | loaded.leaves)
+        return Forward(Output(returned, first.tree, values), leaves, loaded.leaves)
 
     def _output(self, forward: Forward, at: int) -> Output:
         returned = tree_map_only(torch.Tensor, lambda rows: rows[at], forward.output.returned)
@@ -201,15 +180,16 @@ class Vectorizer:
         alone = {}
         for at in 0, len(units) - 1:
             sample = Sample(self._chunk, units[at])
-            output = self._loop.forward(sample, units[at], loaded)
-            alone[at] = Forward(output, sample.leaves | loaded.leaves)
+            alone[at] = self._steps.forward(sample)
             _require_no_writes(loaded)
-            self._loop.search(sample, alone[at], loaded, fields := dict[str, Any]())
-            if fields:
-                self._writer.note(units[at], fields)
-        self._board.begin(SEVERAL, 3 * self._loop.timeout)
+            if sample.fields:
+                self._writer.note(units[at], sample.fields)
+        self._board.begin(SEVERAL, 3 * self._steps.timeout)
         numbers = (self._output(forward, at).tree == each.output.tree for at, each in alone.items())
-        if agrees(forward, alone, own) and (forward.output.values or all(numbers)):
+        whole = {at: _with_all_leaves(each) for at, each in alone.items()}
+        if agrees(_with_all_leaves(forward), whole, own) and (
+            forward.output.values or all(numbers)
+        ):
             self._compares = False
             return
         signal = CannotVectorize(
@@ -220,6 +200,10 @@ class Vectorizer:
             signal.file, signal.line = code.co_filename, code.co_firstlineno
         self._differs, self._cause = True, str(signal)
         raise signal
+
+
+def _with_all_leaves(forward: Forward) -> Forward:
+    return Forward(forward.output, forward.leaves | forward.shared, {})
 
 
 def _require_finite(stacks: Iterable[torch.Tensor], count: int) -> None:

@@ -10,7 +10,7 @@ import torch
 from ....protocol.codec import Array
 from ....protocol.leaves import Leaf, TensorLeaf
 from ....protocol.tensors import to_tensor
-from ..chunk import Chunk
+from ..chunk import OpenChunk
 from ..sample import Sample, cotangents_among
 from .signals import CannotVectorize, SamplesDisagree
 
@@ -20,7 +20,7 @@ UNLIKE = "the samples differ in their shapes, or in values that are not tensors"
 class Stacked(Sample):
     """`prepare` finds the `tensors` that fn needs, and `build_with` gives fn its views of them."""
 
-    def __init__(self, chunk: Chunk, units: list[int]) -> None:
+    def __init__(self, chunk: OpenChunk, units: list[int]) -> None:
         super().__init__(chunk, units[0])
         self._units, positions = units, np.array(units) - chunk.first_sample
         self.stacks = {key: rows[positions] for key, rows in chunk.rows.items()}
@@ -31,7 +31,7 @@ class Stacked(Sample):
         self._views: dict[str, torch.Tensor] = {}
 
     @staticmethod
-    def likeness(chunk: Chunk, unit: int) -> Hashable:
+    def likeness(chunk: OpenChunk, unit: int) -> Hashable:
         """Equal for samples that differ only in the contents of their arrays."""
         if not chunk.records:
             return None
@@ -40,7 +40,7 @@ class Stacked(Sample):
         return pickle.dumps(sample._item[1:]), *forms
 
     def cotangents(self) -> list[dict[str, Array]]:
-        return cotangents_among(self.stacks, self._chunk)
+        return cotangents_among(self.stacks, self.chunk)
 
     def prepare(self) -> dict[str, torch.Tensor]:
         """Finds the `tensors`, and returns the leaves of those that want a gradient."""
@@ -61,11 +61,11 @@ class Stacked(Sample):
         self._views = dict(zip(self.tensors, views, strict=True))
         return self.build()
 
-    def _tensor(self, key: str, dtype: str, trainable: bool) -> Any:
+    def tensor(self, key: str, dtype: str, wants_gradient: bool) -> Any:
         if self._views:
             return self._views[key]
         stack = to_tensor(self.stacks[key], dtype)
-        if trainable:
+        if wants_gradient:
             self.leaves[key] = stack.requires_grad_()
         self.tensors[key] = stack.clone()
         return stack.detach()[0]
@@ -73,4 +73,4 @@ class Stacked(Sample):
     def _pickled_leaf(self, leaf: Leaf) -> Any:
         if isinstance(leaf, TensorLeaf) and leaf.is_parameter:
             raise CannotVectorize("each sample has parameters of its own")
-        return self._leaf(leaf)
+        return self.leaf(leaf)
