@@ -11,6 +11,7 @@ import struct
 from typing import Any, NamedTuple
 
 from .codec import Array
+from .messages import NOWHERE
 
 # A trainer's number, above the id that it gave a part, makes that id unique on the node.
 PART_BITS = 40
@@ -22,17 +23,17 @@ MOST_DROPS = 512 // 8 - _FIELDS
 
 
 class Ticket(NamedTuple):
-    """Run units `start` to `stop`, if there is a manifest; and let go of some parts."""
+    """A node's order to a worker: run units `start` to `stop`, if any; then drop some parts."""
 
     number: int
-    chunk: int
-    manifest_at: int
-    manifest_size: int
-    start: int
-    stop: int
-    sum_at: int
-    one_by_one: int  # if not 0, even where the request would run them together
-    drops: tuple[int, ...]
+    chunk: int = 0  # its number on this node
+    manifest_at: int = 0
+    manifest_size: int = 0
+    start: int = 0
+    stop: int = 0
+    sum_at: int = NOWHERE  # the address of the sum that shared gradients are added to
+    one_by_one: int = 0  # if not 0, even where the request would run them together
+    drops: tuple[int, ...] = ()  # each is a trainer's number, above a part's id
 
     def pack(self) -> bytes:
         return array.array("q", self[:-1] + self.drops).tobytes()
@@ -75,14 +76,16 @@ FORKED, EXITED, STOPPED, CONTINUED, NOT_FORKED = 5, 6, 7, 8, 9  # from the templ
 
 
 class Report(NamedTuple):
+    """What a worker says when it is ready or has ended a ticket, or its template of it."""
+
     event: int
     worker: int
     number: int = 0  # of the ticket; or a process id, an exit code or an errno
-    ran: int = 0
+    ran: int = 0  # units
     recorded: int = 0  # bytes in the worker's file
     failed_at: int = -1  # the unit whose failure ends the request
-    seconds: float = 0.0
-    squares: float = 0.0
+    seconds: float = 0.0  # the sum of the units' running times
+    squares: float = 0.0  # and of their squares
 
 
 def read_mailbox(descriptor: int, into: Array) -> None:

@@ -15,21 +15,12 @@ from ...protocol.messages import NOWHERE, Reply
 from ...protocol.sums import Sum, SumTree
 from ...protocol.tickets import Manifest
 from ...protocol.work import OMITTED
-from . import dealer
-from .dealer import Group, Turns
-
-
-class Block(NamedTuple):
-    array: Array
-    address: int
-
-    @property
-    def place(self) -> list[int]:
-        return [self.address, len(self.array)]
+from .parts import Block, Part
+from .queues import Group, QueuedChunk, TrainerQueue
 
 
 class Memory(Machine):
-    """The node's view."""
+    """The machine's shared memory as the node sees it: its own arena, and a local trainer's."""
 
     def __init__(self, arena: Arena, trainer: SharedFile | None) -> None:
         super().__init__(arena, trainer)
@@ -53,21 +44,41 @@ class Memory(Machine):
 
 
 @dataclass(eq=False)
-class Part:
-    """Its memory is free once it has been dropped, and no worker holds it."""
+class Trainer(TrainerQueue):
+    """One trainer's session with this node."""
 
-    id: int
-    block: Block
-    holders: set[int] = field(default_factory=set)
-    # For `Chunk.graphs`: by chunk, its inputs and the start, stop and worker of its groups.
-    kept: dict[int, tuple[list[Block], list[tuple[int, int, int]]]] = field(default_factory=dict)
+    number: int = 0
+    route: bytes = b""
+    parts: dict[int, Part] = field(default_factory=dict)  # by id
+    chunks: dict[int, "HeldChunk"] = field(default_factory=dict)  # by id
+    early: list["HeldChunk"] = field(default_factory=list)  # a part is still on another connection
+    refused: dict[int, str] = field(default_factory=dict)  # parts that found no room, and why
+    # The parts and chunks that no worker touches any more, until the trainer has been told.
+    released: list[int] = field(default_factory=list)
+
+    def take_released(self) -> list[int]:
+        ids = self.released.copy()
+        self.released.clear()
+        return ids
 
 
-class Chunk(dealer.Chunk):
-    """`route` is the connection that it came on, which its reply takes too."""
+class _PlacedSum(NamedTuple):
+    """A sum of shared gradients, and where workers find it."""
+
+    sum: Sum
+    address: int
+
+
+class HeldChunk(QueuedChunk):
+    """A chunk with the shared memory that holds its inputs, results and sums.
+
+    `route` is the connection that it came on, which its reply takes too.
+    """
+
+    trainer: Trainer
 
     def __init__(
-        self, message: messages.Chunk, trainer: Turns, route: bytes, memory: Memory, now: float
+        self, message: messages.Chunk, trainer: Trainer, route: bytes, memory: Memory, now: float
     ) -> None:
         weight, seconds, squares = message.cost
         cost = Cost(weight, seconds, squares, provisional=not weight)
@@ -83,16 +94,16 @@ class Chunk(dealer.Chunk):
         message.parts.clear()
         self.message, self.route, self._memory, self.arrived = message, route, memory, now
         self.parts: list[Part] = []
-        self.visited: set[int] = set()  # by these workers
+        self.visitors: set[int] = set()  # the workers that have had one of its groups
         self._results = memory.block(message.results_at, message.results_size)
         if message.results_at == NOWHERE:
             # Whatever another trainer left there must not travel to this one.
             self._results.array[: message.rows_size] = 0
         self._clear_marks(self.start, self.stop)
-        self._recorded = message.rows_size
-        self._records: dict[Group, Array] = {}
-        self._spilled: dict[Group, Array] = {}
-        self._sums: dict[int, tuple[Sum, int]] = {}  # by worker; or with blocks, by their start
+        self._recorded = message.rows_size  # the end of the records, which lie behind the rows
+        self._records: dict[HeldGroup, Array] = {}
+        self._spilled: dict[HeldGroup, Array] = {}  # records that the block had no room for
+        self._sums: dict[int, _PlacedSum] = {}  # by worker; or with blocks, by their start
         self._tree = SumTree(self.block, message.units)
         self._total = self._new_sum(message.sum_at) if self.summed else None
 
@@ -102,12 +113,14 @@ class Chunk(dealer.Chunk):
         width = self.message.marks
         return self._results.array[: (self.stop - self.start) * width : width].tobytes().count(0)
 
-    def publish(self, trainer: int, parts: list[Part], number: int) -> None:
+    def publish(self, parts: list[Part], number: int) -> None:
         """Writes the manifest. `number` is the chunk's on this node."""
         places = [each for part in parts for each in (part.id, *part.block.place)]
         inputs = [each for block in self.inputs for each in block.place]
         span, results = (self.start, self.stop), self._results.place
-        numbers = Manifest(trainer, *span, results, self.message.body, inputs, places).pack()
+        numbers = Manifest(
+            self.trainer.number, *span, results, self.message.body, inputs, places
+        ).pack()
         self.manifest = self._memory.block(NOWHERE, 8 * len(numbers))
         try:
             struct.pack_into(f"{len(numbers)}q", self.manifest.array.data, 0, *numbers)
@@ -115,7 +128,7 @@ class Chunk(dealer.Chunk):
             raise ProtocolError("a chunk's body or parts are not 64-bit integers") from None
         self.parts, self.number = parts, number
 
-    def sum_for(self, group: Group) -> int:
+    def sum_for(self, group: "HeldGroup") -> int:
         """The address of the sum that the group adds to."""
         if not self._total:
             return NOWHERE
@@ -124,9 +137,9 @@ class Chunk(dealer.Chunk):
             # The sum that the others will be added to is the one that the reply carries.
             is_first = key == self.start if self.block else self._total not in self._sums.values()
             self._sums[key] = self._total if is_first else self._new_sum(NOWHERE)
-        return self._sums[key][1]
+        return self._sums[key].address
 
-    def room_for_records(self, group: Group, size: int) -> Array:
+    def room_for_records(self, group: "HeldGroup", size: int) -> Array:
         if self._recorded + size > self.message.results_size:
             room = self._spilled[group] = np.empty(size, np.uint8)
         else:
@@ -134,24 +147,25 @@ class Chunk(dealer.Chunk):
             self._recorded += size
         return room
 
-    def merge(self, group: Group) -> None:
+    def merge(self, group: "HeldGroup") -> None:
         """The group has finished. A block's sum is then final."""
         if self.block and self._total:
-            self._tree.add(group.start, group.stop, self._sums.pop(group.start)[0])
+            self._tree.add(group.start, group.stop, self._sums.pop(group.start).sum)
 
-    def undo(self, group: Group) -> None:
+    def undo(self, group: "HeldGroup") -> None:
+        """Erases what the group has written, and the sum that it added to."""
         self._clear_marks(group.start, group.stop)
         self._spilled.pop(group, None)
         if group in self._records:
             records.blank(self._records.pop(group))
         if found := self._sums.pop(group.start if self.block else group.worker, None):
-            found[0].clear()
+            found.sum.clear()
 
     def reply(self, released: list[int], now: float) -> Reply:
         message, pieces = self.message, list[list[Any]]()
-        if self._total and self.failed_at == float("inf"):
-            total = self._total[0]
-            total.add([each for each, _ in self._sums.values() if each is not total])
+        if self._total and not self.has_failed:
+            total = self._total.sum
+            total.add([each.sum for each in self._sums.values() if each.sum is not total])
             pieces = total.pieces() if message.sum_at == NOWHERE else []
         ran, seconds, squares = 0, 0.0, 0.0
         for group in self.finished:
@@ -163,8 +177,8 @@ class Chunk(dealer.Chunk):
             self._recorded - message.rows_size,
             [np.concatenate(list(self._spilled.values()))] if self._spilled else [],
             pieces,
-            self.failures,
-            self.retried,
+            list(map(list, self.failures)),
+            list(map(list, self.reruns)),
             ran,
             seconds,
             squares,
@@ -181,12 +195,12 @@ class Chunk(dealer.Chunk):
         self.finished, self.inputs, self.parts, self._total = [], [], [], None
         del self._records, self._spilled, self._sums, self._tree, self._results
 
-    def _new_sum(self, address: int) -> tuple[Sum, int]:
+    def _new_sum(self, address: int) -> _PlacedSum:
         edges = self.message.sum_edges
         block = self._memory.block(address, Sum.size(edges))
         total = Sum(block.array, edges, self.message.sum_wide)
         total.clear()
-        return total, block.address
+        return _PlacedSum(total, block.address)
 
     def _clear_marks(self, start: int, stop: int) -> None:
         marks, width = self._results.array, self.message.marks
@@ -194,3 +208,6 @@ class Chunk(dealer.Chunk):
         for unit in self.omit:
             if start <= unit < stop:
                 marks[(unit - self.start) * width] = OMITTED
+
+
+HeldGroup = Group[HeldChunk]

@@ -7,7 +7,7 @@ from ...protocol.cost import Cost
 # Holding back less work than this costs more in tickets than it gains in balance.
 _WORTH_A_ROUND = 0.001
 # Bounds the work that a death wastes, and the wait of another call.
-LONGEST_GROUP = 0.5
+_LONGEST_GROUP = 0.5
 # Even samples that cost the same end at different times, since cores differ from moment to moment.
 _DRIFT = 0.05
 
@@ -26,4 +26,4 @@ def group_size(cost: Cost, remaining: int, workers: int, together: int = 0) -> i
         return 1
     reserve = share * min(0.6, 2 * (_DRIFT + cost.spread / math.sqrt(share)))
     size = share if reserve * cost.mean < _WORTH_A_ROUND else math.ceil(share - reserve)
-    return max(1, min(size, int(LONGEST_GROUP / cost.mean)))
+    return max(1, min(size, int(_LONGEST_GROUP / cost.mean)))

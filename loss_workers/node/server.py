@@ -27,8 +27,8 @@ from ...protocol.tickets import CLOSING, LOADING
 from ..processes.crew import Crew
 from ..processes.orders import WorkerOptions
 from ..processes.tracked_worker import WorkerLost
-from .chunks import Memory
-from .service import Service, Trainer
+from .chunks import Memory, Trainer
+from .service import Service
 
 log = logging.getLogger("lossfleet")
 

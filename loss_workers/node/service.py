@@ -6,16 +6,18 @@ It opens no payload, and reads no sample. `workers=0` runs the same service in t
 import itertools
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Protocol
 
 from ...protocol import messages, tickets
+from ...protocol.codec import Array
 from ...protocol.errors import ProtocolError
 from ...protocol.messages import NOWHERE, TIMEOUT, UNLOADABLE, Begun, Cancel, Drop, Message, Refused
 from ...protocol.tickets import MOST_DROPS, PART_BITS, Report, Ticket
 from ..processes.tracked_worker import WorkerLost
-from .chunks import Chunk, Memory, Part
-from .dealer import Abort, Dealer, Finish, Group, Turns, Undo
+from .chunks import HeldChunk, HeldGroup, Memory, Trainer
+from .dealer import Abort, Dealer, Finish, Release, Undo
+from .parts import KeptChunk, Part, PendingDrops
+from .queues import GraphLocation
 
 log = logging.getLogger("lossfleet")
 
@@ -31,45 +33,32 @@ COUNTERS = {
 
 
 class Workers(Protocol):
+    """What the service needs from its workers, be they processes or the trainer itself."""
+
     def send(self, worker: int, ticket: Ticket) -> None: ...
 
-    def read(self, worker: int, into: Any) -> None: ...
+    def read(self, worker: int, into: Array) -> None:
+        """Fills the array with the records of the group that the worker has just reported."""
 
     def cancel(self, worker: int) -> None: ...
 
 
-@dataclass(eq=False)
-class Trainer(Turns):
-    number: int = 0
-    route: bytes = b""
-    parts: dict[int, Part] = field(default_factory=dict)
-    chunks: dict[int, Chunk] = field(default_factory=dict)
-    early: list[Chunk] = field(default_factory=list)  # a part is still on another connection
-    released: list[int] = field(default_factory=list)  # and the trainer has not been told
-    refused: dict[int, str] = field(default_factory=dict)  # parts that found no room, and why
-
-
-@dataclass
-class _Worker:
-    drops: list[tuple[Trainer, Part]] = field(default_factory=list)
-    dropping: int = 0  # how many of them its ticket has
-    drops_are_old: bool = False
-    retired: bool = False
-
-
 class Service:
-    """`reply` sends a message on a route."""
+    """Tells the dealer what trainers and workers have said, and carries out its instructions.
+
+    `size` is the number of workers. `reply` sends a message on a route.
+    """
 
     def __init__(
         self, memory: Memory, workers: Workers, size: int, reply: Callable[[bytes, Message], object]
     ) -> None:
         self.counts: dict[str, float] = dict.fromkeys(COUNTERS, 0)
         self.trainers: set[Trainer] = set()
-        self.dealer = Dealer(size)
-        self.timeouts: dict[Chunk, float] = {}
-        self._memory, self._crew, self._reply = memory, workers, reply
-        self._workers: dict[int, _Worker] = {}
-        self._numbers = itertools.count(1)
+        self.dealer: Dealer[HeldChunk] = Dealer(size)
+        self.timeouts: dict[HeldChunk, float] = {}  # of the chunks that have one
+        self._memory, self._workers, self._reply = memory, workers, reply
+        self._drops: dict[int, PendingDrops] = {}  # by worker, for each that lives
+        self._numbers = itertools.count(1)  # of chunks and tickets
         self._trainer_numbers = itertools.count(1)
 
     @property
@@ -82,6 +71,8 @@ class Service:
     def is_idle(self) -> bool:
         return not any(trainer.chunks for trainer in self.trainers)
 
+    # What trainers say.
+
     def admit(self, route: bytes) -> Trainer:
         trainer = Trainer(number=next(self._trainer_numbers), route=route)
         self.trainers.add(trainer)
@@ -89,15 +80,15 @@ class Service:
 
     def dismiss(self, trainer: Trainer, now: float) -> None:
         self.trainers.remove(trainer)
-        for chunk in list(trainer.chunks):
-            self.receive(trainer, Cancel(chunk), trainer.route, now)
-        self._forget(trainer, list(trainer.parts))
+        for chunk_id in list(trainer.chunks):
+            self.receive(trainer, Cancel(chunk_id), trainer.route, now)
+        self._drop_parts(trainer, list(trainer.parts))
 
     def receive(self, trainer: Trainer, message: Message, route: bytes, now: float) -> None:
         if type(message) is messages.Chunk:
             self._on_chunk(trainer, message, route, now)
         elif type(message) is Drop:
-            self._forget(trainer, message.ids)
+            self._drop_parts(trainer, message.ids)
         elif type(message) is not Cancel:
             raise ProtocolError(f"a trainer does not send {type(message).__name__}")
         elif chunk := trainer.chunks.get(message.id):
@@ -110,8 +101,8 @@ class Service:
     ) -> None:
         """There is no room for something of that chunk's. Its call fails, and no other."""
         text = str(cause) or "out of memory"
-        self._forget(trainer, message.drops)
-        if lost := [number for number in message.parts if number not in trainer.parts]:
+        self._drop_parts(trainer, message.drops)
+        if lost := [part_id for part_id in message.parts if part_id not in trainer.parts]:
             # The trainer sends them again. Chunks that are already on their way must not wait.
             trainer.refused.update(dict.fromkeys(lost, text))
             self._reply(route, Drop(lost))
@@ -126,6 +117,70 @@ class Service:
         log.warning("refused a message: %s", cause)
         self._reply(route, Refused(str(cause)))
 
+    def _on_chunk(
+        self, trainer: Trainer, message: messages.Chunk, route: bytes, now: float
+    ) -> None:
+        self.counts["bytes_received"] += sum(map(len, [*message.inputs, *message.parts.values()]))
+        try:
+            for part_id, array in message.parts.items():
+                key, block = trainer.number << PART_BITS | part_id, self._memory.share(array)
+                trainer.parts[part_id] = Part(part_id, key, block, trainer.released)
+                trainer.refused.pop(part_id, None)
+            self._drop_parts(trainer, message.drops)
+            chunk = HeldChunk(message, trainer, route, self._memory, now)
+            trainer.chunks[message.id] = chunk
+            trainer.early.append(chunk)
+        except MemoryError as error:
+            self.refuse(trainer, message, route, error)
+        self._start_complete_chunks(trainer, now)
+
+    def _start_complete_chunks(self, trainer: Trainer, now: float) -> None:
+        """Those whose parts have all arrived."""
+        chunks, trainer.early = trainer.early, []
+        for chunk in chunks:
+            try:
+                if all(map(trainer.parts.__contains__, chunk.message.needs)):
+                    self._start(chunk, now)
+                elif refused := trainer.refused.keys() & chunk.message.needs:
+                    raise MemoryError(trainer.refused[refused.pop()])
+                else:
+                    trainer.early.append(chunk)
+            except MemoryError as error:
+                self._refuse_held(chunk, error)
+            except ProtocolError as error:
+                self.reject(chunk.route, error)
+
+    def _start(self, chunk: HeldChunk, now: float) -> None:
+        message, parts = chunk.message, chunk.trainer.parts
+        graphs: list[GraphLocation] = []
+        if message.follows:
+            filed_under = parts.get(message.graphs)
+            if not (kept := filed_under and filed_under.kept.get(message.follows)):
+                raise ProtocolError("a chunk follows one that this node does not have")
+            chunk.inputs, graphs = kept.inputs + chunk.inputs, kept.graphs
+        chunk.publish([parts[part_id] for part_id in message.needs], next(self._numbers))
+        if message.timeout:
+            self.timeouts[chunk] = message.timeout
+        self.dealer.add(chunk, graphs, now)
+
+    def _drop_parts(self, trainer: Trainer, ids: list[int]) -> None:
+        for part_id in ids:
+            if not (part := trainer.parts.pop(part_id, None)):
+                continue
+            for holder in part.holders:
+                self._drops[holder].parts.append(part)
+            if not part.holders:
+                trainer.released.append(part_id)
+            # Its call has ended, but the cancellation is still on another connection.
+            for chunk in trainer.chunks.values():
+                if part in chunk.parts:
+                    self.dealer.cancel(chunk)
+
+    def _refuse_held(self, chunk: HeldChunk, cause: MemoryError) -> None:
+        self.refuse(chunk.trainer, chunk.message, chunk.route, cause)
+
+    # What workers say, and the passing of time.
+
     def hear(self, news: Report | WorkerLost, now: float) -> None:
         if isinstance(news, WorkerLost):
             self._on_lost(news, now)
@@ -134,197 +189,143 @@ class Service:
         self._advance(now)
 
     def tick(self, now: float, patient: bool = True) -> None:
-        """While calls run, tickets and replies carry the news of dropped parts for free."""
+        """Sends the news of dropped parts that no ticket or reply has carried since the last tick.
+
+        Unless `patient`, it sends even news that is fresh.
+        """
         self.dealer.time_passed(now)
         for trainer in self.trainers:
-            self._start_early(trainer, now)
+            self._start_complete_chunks(trainer, now)
         self._advance(now)
-        for number, worker in self._workers.items():
-            if (
-                worker.drops
-                and number in self.dealer.idle
-                and (worker.drops_are_old or not patient)
-            ):
-                del self.dealer.idle[number]
-                self._send_drops(number)
-            worker.drops_are_old = bool(worker.drops)
+        for worker, drops in self._drops.items():
+            if drops.parts and worker in self.dealer.idle and (drops.are_old or not patient):
+                del self.dealer.idle[worker]
+                self._send_drops(drops)
+            drops.are_old = bool(drops.parts)
         for trainer in self.trainers:
             if trainer.released:
-                released, trainer.released = trainer.released, []
-                self._reply(trainer.route, Drop(released))
-
-    def _on_chunk(
-        self, trainer: Trainer, message: messages.Chunk, route: bytes, now: float
-    ) -> None:
-        self.counts["bytes_received"] += sum(map(len, [*message.inputs, *message.parts.values()]))
-        try:
-            for number, array in message.parts.items():
-                trainer.parts[number] = Part(number, self._memory.share(array))
-                trainer.refused.pop(number, None)
-            self._forget(trainer, message.drops)
-            chunk = trainer.chunks[message.id] = Chunk(message, trainer, route, self._memory, now)
-            trainer.early.append(chunk)
-        except MemoryError as error:
-            self.refuse(trainer, message, route, error)
-        self._start_early(trainer, now)
-
-    def _start_early(self, trainer: Trainer, now: float) -> None:
-        chunks, trainer.early = trainer.early, []
-        for chunk in chunks:
-            try:
-                if all(map(trainer.parts.__contains__, chunk.message.needs)):
-                    self._start(trainer, chunk, now)
-                elif refused := trainer.refused.keys() & chunk.message.needs:
-                    raise MemoryError(trainer.refused[refused.pop()])
-                else:
-                    trainer.early.append(chunk)
-            except MemoryError as error:
-                self.refuse(trainer, chunk.message, chunk.route, error)
-            except ProtocolError as error:
-                self.reject(chunk.route, error)
-
-    def _start(self, trainer: Trainer, chunk: Chunk, now: float) -> None:
-        message, homes = chunk.message, list[tuple[int, int, int]]()
-        if message.follows:
-            graphs = trainer.parts.get(message.graphs)
-            if not graphs or message.follows not in graphs.kept:
-                raise ProtocolError("a chunk follows one that this node does not have")
-            inputs, homes = graphs.kept[message.follows]
-            chunk.inputs = inputs + chunk.inputs
-        parts = [trainer.parts[number] for number in message.needs]
-        chunk.publish(trainer.number, parts, next(self._numbers))
-        if message.timeout:
-            self.timeouts[chunk] = message.timeout
-        self.dealer.add(chunk, homes, now)
-
-    def _forget(self, trainer: Trainer, parts: list[int]) -> None:
-        for number in parts:
-            if part := trainer.parts.pop(number, None):
-                for holder in part.holders:
-                    self._workers[holder].drops.append((trainer, part))
-                if not part.holders:
-                    trainer.released.append(number)
-                # Its call has ended, but the cancellation is still on another connection.
-                for chunk in trainer.chunks.values():
-                    if part in chunk.parts:
-                        self.dealer.cancel(chunk)
-
-    def _let_go(self, worker: int, drops: list[tuple[Trainer, Part]]) -> None:
-        for trainer, part in drops:
-            part.holders.remove(worker)
-            if not part.holders:
-                trainer.released.append(part.id)
+                self._reply(trainer.route, Drop(trainer.take_released()))
 
     def _on_report(self, report: Report, now: float) -> None:
-        number, dealer = report.worker, self.dealer
-        if report.event == tickets.READY:
-            self._workers[number] = _Worker()
-        if (worker := self._workers[number]).dropping:
-            self._let_go(number, worker.drops[: worker.dropping])
-            worker.drops, worker.dropping = worker.drops[worker.dropping :], 0
-        if (group := dealer.running.get(number)) and report.event == tickets.RETURNED:
-            dealer.group_returned(number, now)
-        elif group:
-            chunk: Any = group.chunk
-            try:
-                if not chunk.over:
-                    if report.recorded:
-                        self._crew.read(number, chunk.room_for_records(group, report.recorded))
-                    chunk.merge(group)
-            except MemoryError as error:
-                self.refuse(chunk.trainer, chunk.message, chunk.route, error)
-            self.counts["samples"] += report.ran
-            self.counts["compute_seconds"] += report.seconds
-            timing = report.ran, report.seconds, report.squares
-            dealer.group_finished(number, timing, report.failed_at, now)
-        if report.event == tickets.EXHAUSTED:
+        worker, event = report.worker, report.event
+        if event == tickets.READY:
+            self._drops[worker] = PendingDrops(worker)
+        drops = self._drops[worker]
+        if drops.on_ticket:
+            drops.ticket_ended()
+        if group := self.dealer.running.get(worker):
+            if event == tickets.RETURNED:
+                self.dealer.group_returned(worker, now)
+            else:
+                self._on_group_finished(group, report, now)
+        if event == tickets.EXHAUSTED:
             return
-        if len(worker.drops) > MOST_DROPS:
+        if len(drops.parts) > MOST_DROPS:
             # Tickets for groups cannot keep up, and the parts' memory would pile up.
-            self._send_drops(number)
+            self._send_drops(drops)
         else:
-            dealer.worker_free(number)
+            self.dealer.worker_free(worker)
+
+    def _on_group_finished(self, group: HeldGroup, report: Report, now: float) -> None:
+        chunk = group.chunk
+        try:
+            if report.recorded and not chunk.over:
+                self._workers.read(group.worker, chunk.room_for_records(group, report.recorded))
+            if chunk.block and not chunk.over:
+                chunk.merge(group)
+        except MemoryError as error:
+            self._refuse_held(chunk, error)
+        self.counts["samples"] += report.ran
+        self.counts["compute_seconds"] += report.seconds
+        timing = report.ran, report.seconds, report.squares
+        self.dealer.group_finished(group.worker, timing, report.failed_at, now)
 
     def _on_lost(self, lost: WorkerLost, now: float) -> None:
-        number, fault, cause = lost.worker, lost.fault, lost.cause
-        if not (worker := self._workers[number]).retired:
-            worker.retired = True
-            group: Any = self.dealer.running.get(number)
-            if fault == TIMEOUT and group and lost.limit != group.chunk.message.timeout:
-                fault, cause = UNLOADABLE, f"loading had not ended after {lost.limit:g} seconds."
-            self.dealer.worker_lost(number, lost.doing, fault, cause, now)
+        """A retired worker is lost twice. The second time, the dealer has nothing of its."""
+        worker, fault, cause = lost.worker, lost.fault, lost.cause
+        group = self.dealer.running.get(worker)
+        if fault == TIMEOUT and group and lost.limit != self.timeouts.get(group.chunk):
+            fault, cause = UNLOADABLE, f"loading had not ended after {lost.limit:g} seconds."
+        self.dealer.worker_lost(worker, lost.doing, fault, cause, now)
         if lost.dead:
-            self._let_go(number, self._workers.pop(number).drops)
+            self._drops.pop(worker).worker_died()
             for trainer in self.trainers:
                 for part in trainer.parts.values():
-                    part.holders.discard(number)
+                    part.holders.discard(worker)
+
+    # What the dealer decides.
 
     def _advance(self, now: float) -> None:
+        """Carries out the dealer's instructions, then gives each free worker a group."""
         instructions = self.dealer.instructions
         while instructions:
-            instruction = instructions.popleft()
-            subject: Any = instruction[0]
-            if type(instruction) is Undo:
-                subject.chunk.undo(subject)
-            elif type(instruction) is Abort:
-                self._crew.cancel(subject.worker)
-            elif type(instruction) is Finish:
-                self._finish(subject.trainer, subject, now)
-            else:
-                self.timeouts.pop(subject, None)
-                if subject.trainer.chunks.pop(subject.message.id, None):
-                    subject.trainer.released.append(subject.message.id)
-                subject.release()
+            match instructions.popleft():
+                case Finish(chunk):
+                    self._finish(chunk, now)
+                case Release(chunk):
+                    self._release(chunk)
+                case Undo(undone):
+                    undone.chunk.undo(undone)
+                case Abort(aborted):
+                    self._workers.cancel(aborted.worker)
         while group := self.dealer.next_group(now):
             try:
-                self._deal(group)
+                self._send_group(group)
             except MemoryError as error:
-                chunk: Any = group.chunk
                 self.dealer.group_returned(group.worker, now)
                 self.dealer.worker_free(group.worker)
-                self.refuse(chunk.trainer, chunk.message, chunk.route, error)
+                self._refuse_held(group.chunk, error)
                 self._advance(now)
 
-    def _finish(self, trainer: Trainer, chunk: Chunk, now: float) -> None:
-        message = chunk.message
-        if message.graphs and not message.follows and chunk.failed_at == float("inf"):
-            homes = [(group.start, group.stop, group.worker) for group in chunk.finished]
-            trainer.parts[message.graphs].kept[message.id] = chunk.inputs, sorted(homes)
-        if message.skip and chunk.failed_at == float("inf"):
+    def _finish(self, chunk: HeldChunk, now: float) -> None:
+        message, trainer = chunk.message, chunk.trainer
+        if message.graphs and not (message.follows or chunk.has_failed):
+            graphs = sorted(GraphLocation(g.start, g.stop, g.worker) for g in chunk.finished)
+            trainer.parts[message.graphs].kept[message.id] = KeptChunk(chunk.inputs, graphs)
+        if chunk.skip and not chunk.has_failed:
             self.counts["skipped"] += chunk.skipped
         if not chunk.running:
-            # The reply can say so itself.
-            trainer.released.append(trainer.chunks.pop(message.id).message.id)
+            # The reply itself can say that the chunk's memory is free.
+            del trainer.chunks[message.id]
+            trainer.released.append(message.id)
         try:
-            reply = chunk.reply(trainer.released, now)
+            reply = chunk.reply(trainer.released.copy(), now)
         except MemoryError as error:
-            self.refuse(trainer, message, chunk.route, error)
+            self._refuse_held(chunk, error)
             return
-        trainer.released = []
+        trainer.released.clear()
         self._reply(chunk.route, reply)
         self.counts["chunks"] += 1
         sent = *reply.results, *reply.records, *(piece for _, piece in reply.sum)
         self.counts["bytes_sent"] += sum(map(len, sent))
 
-    def _deal(self, group: Group) -> None:
-        chunk: Any = group.chunk
-        worker = group.worker
-        if worker not in chunk.visited:
-            if chunk.message.more and not chunk.visited:
+    def _release(self, chunk: HeldChunk) -> None:
+        self.timeouts.pop(chunk, None)
+        if chunk.trainer.chunks.pop(chunk.message.id, None):
+            chunk.trainer.released.append(chunk.message.id)
+        chunk.release()
+
+    def _send_group(self, group: HeldGroup) -> None:
+        chunk, worker = group.chunk, group.worker
+        if worker not in chunk.visitors:
+            if chunk.message.more and not chunk.visitors:
                 self._reply(chunk.route, Begun(chunk.message.id))
-            chunk.visited.add(worker)
+            chunk.visitors.add(worker)
             for part in chunk.parts:
                 part.holders.add(worker)
-        fields = *chunk.manifest.place, group.start, group.stop, chunk.sum_for(group)
-        self._send(worker, chunk.number, *fields, group.start in chunk.one_by_one)
+        drops = self._drops[worker]
+        ticket = Ticket(
+            next(self._numbers),
+            chunk.number,
+            chunk.manifest.address,
+            len(chunk.manifest.array),
+            group.start,
+            group.stop,
+            chunk.sum_for(group) if chunk.summed else NOWHERE,
+            group.one_by_one,
+            drops.for_ticket() if drops.parts else (),
+        )
+        self._workers.send(worker, ticket)
 
-    def _send_drops(self, number: int) -> None:
-        self._send(number, 0, 0, 0, 0, 0, NOWHERE, 0)
-
-    def _send(self, number: int, *fields: int) -> None:
-        worker, drops = self._workers[number], tuple[int, ...]()
-        if worker.drops:
-            listed = worker.drops[:MOST_DROPS]
-            drops = tuple(trainer.number << PART_BITS | part.id for trainer, part in listed)
-            worker.dropping, worker.drops_are_old = len(drops), len(worker.drops) > len(drops)
-        self._crew.send(number, Ticket._make((next(self._numbers), *fields, drops)))
+    def _send_drops(self, drops: PendingDrops) -> None:
+        self._workers.send(drops.worker, Ticket(next(self._numbers), drops=drops.for_ticket()))

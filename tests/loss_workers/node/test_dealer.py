@@ -11,16 +11,9 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from lossfleet.loss_workers.node.dealer import (
-    Abort,
-    Chunk,
-    Dealer,
-    Finish,
-    Release,
-    Turns,
-    Undo,
-    group_size,
-)
+from lossfleet.loss_workers.node.dealer import Abort, Dealer, Finish, Release, Undo
+from lossfleet.loss_workers.node.group_size import group_size
+from lossfleet.loss_workers.node.queues import QueuedChunk, TrainerQueue
 from lossfleet.protocol.cost import Cost
 from lossfleet.protocol.messages import CRASH, GONE, LOAD_CRASH, TIMEOUT, UNLOADABLE
 from lossfleet.protocol.tickets import LOADING, SEVERAL
@@ -69,7 +62,7 @@ class Node(RuleBasedStateMachine):
     @initialize(workers=st.integers(1, 4))
     def start(self, workers):
         self.dealer, self.now, self.ids = Dealer(workers), 0.0, itertools.count(1)
-        self.trainers = [Turns(), Turns(), Turns()]
+        self.trainers = [TrainerQueue(), TrainerQueue(), TrainerQueue()]
         self.chunks, self.busy, self.aborted = {}, {}, set()
         self.alive, self.dead, self.vacant = [], [], workers
         for _ in range(workers):
@@ -95,18 +88,20 @@ class Node(RuleBasedStateMachine):
         summed=st.booleans(),
         block=st.sampled_from([0, 0, 1, 3]),
         omit=st.sets(st.integers(0, 12), max_size=2),
-        homes=st.just([]) | st.lists(picks, min_size=1, max_size=4),
+        graphs=st.just([]) | st.lists(picks, min_size=1, max_size=4),
     )
-    def chunk_arrives(self, trainer, request, first, count, seconds, omit, homes, **options):
+    def chunk_arrives(self, trainer, request, first, count, seconds, omit, graphs, **options):
         start, stop = 12 * first, 12 * first + count
         omit = {start + unit for unit in omit if unit < count}
         cost, workers = cost_of(seconds), self.alive + self.dead[-1:]
-        chunk = Chunk(self.trainers[trainer], request, start, stop, cost, omit=omit, **options)
+        chunk = QueuedChunk(
+            self.trainers[trainer], request, start, stop, cost, omit=omit, **options
+        )
         self.chunks[chunk] = Written(set(omit))
         edges = itertools.pairwise([*range(start, stop, chunk.block or 4), stop])
-        pairs = zip(edges, itertools.cycle(homes))
-        homes = [(*edge, workers[home % len(workers)]) for edge, home in pairs]
-        self.dealer.add(chunk, homes, self.now)
+        pairs = zip(edges, itertools.cycle(graphs))
+        graphs = [(*edge, workers[home % len(workers)]) for edge, home in pairs]
+        self.dealer.add(chunk, graphs, self.now)
         self.advance()
 
     @has_groups
@@ -170,7 +165,7 @@ class Node(RuleBasedStateMachine):
             written.suspects.add(unit)
             written.crashes[unit] += 1
             if fault == TIMEOUT or written.crashes[unit] > chunk.retries:
-                written.blamed.append([unit, fault, "cause"])
+                written.blamed.append((unit, fault, "cause"))
                 written.omitted.add(unit)
                 written.must_fail |= not chunk.skip
         self.lose(group.worker, SEVERAL if several else unit, fault)
@@ -202,7 +197,7 @@ class Node(RuleBasedStateMachine):
     @invariant()
     def only_the_running_sample_uses_a_retry(self):
         for chunk, written in self.chunks.items():
-            assert chunk.crashes == written.crashes
+            assert (chunk.deaths.crashes if chunk.deaths else {}) == written.crashes
             assert chunk.omit == written.omitted
             assert [f for f in chunk.failures if f[1] in (CRASH, TIMEOUT)] == written.blamed
 
@@ -227,10 +222,8 @@ class Node(RuleBasedStateMachine):
             self.groups_finish(0, 1)
         assert all(written.released for written in self.chunks.values())
         dealer = self.dealer
-        assert not (dealer.running or dealer._active or dealer._failing or dealer._awaited)
-        assert {worker: len(groups) for worker, groups in dealer._pinned.items()} == dict.fromkeys(
-            self.alive, 0
-        )
+        assert not (dealer.running or dealer._active or dealer._failing or dealer._pinned)
+        assert dealer._alive == set(self.alive)
         assert not any(trainer.running or trainer.waiting for trainer in self.trainers)
 
     def groups_of(self, chunk):
@@ -333,9 +326,11 @@ def dealer_of(workers):
     return dealer
 
 
-def add(dealer, count, trainer=None, request=1, seconds=1.0, homes=(), now=0.0, **options):
-    chunk = Chunk(trainer or Turns(), request, 0, count, cost_of(seconds), 2, **options)
-    dealer.add(chunk, list(homes), now)
+def add(dealer, count, trainer=None, request=1, seconds=1.0, graphs=(), now=0.0, **options):
+    chunk = QueuedChunk(
+        trainer or TrainerQueue(), request, 0, count, cost_of(seconds), 2, **options
+    )
+    dealer.add(chunk, list(graphs), now)
     return chunk
 
 
@@ -359,7 +354,7 @@ def shares(costs, depths, arrivals, workers=4, span=60.0):
     A trainer keeps `depth` chunks at the node, each of one sample that takes `cost` seconds.
     """
     dealer, order = dealer_of(workers), itertools.count()
-    trainers = [Turns() for _ in costs]
+    trainers = [TrainerQueue() for _ in costs]
     events = [(at, next(order), n, None) for n, at in enumerate(arrivals) for _ in range(depths[n])]
     used = [0.0] * len(costs)
     while events[0][0] < max(arrivals) + span:
@@ -396,7 +391,7 @@ def test_time_that_one_trainer_cannot_use_goes_to_the_other():
 
 
 def test_the_request_with_the_fewest_groups_running_goes_first():
-    dealer, trainer = dealer_of(4), Turns()
+    dealer, trainer = dealer_of(4), TrainerQueue()
     add(dealer, 100, trainer, request=1)
     running = deal(dealer)
     add(dealer, 100, trainer, request=2)
@@ -408,7 +403,7 @@ def test_the_request_with_the_fewest_groups_running_goes_first():
 
 
 def test_short_requests_end_one_after_another():
-    dealer, trainer = dealer_of(2), Turns()
+    dealer, trainer = dealer_of(2), TrainerQueue()
     for request in (1, 2, 3):
         add(dealer, 16, trainer, request, seconds=0.01)
     order = []
@@ -421,7 +416,7 @@ def test_short_requests_end_one_after_another():
 
 def test_a_group_waits_for_its_home_and_goes_to_another_worker_if_that_dies():
     dealer = dealer_of(2)
-    add(dealer, 2, homes=[(0, 1, 2), (1, 2, 2)])
+    add(dealer, 2, graphs=[(0, 1, 2), (1, 2, 2)])
     [first] = deal(dealer)
     assert (first.worker, first.start) == (2, 0)
     dealer.worker_lost(2, None, CRASH, "SIGKILL", 0.0)
@@ -430,9 +425,9 @@ def test_a_group_waits_for_its_home_and_goes_to_another_worker_if_that_dies():
 
 def test_after_a_death_in_loading_a_group_waits_even_at_its_home():
     dealer = dealer_of(3)
-    add(dealer, 1, homes=[(0, 1, 3)])
+    add(dealer, 1, graphs=[(0, 1, 3)])
     [elsewhere] = deal(dealer)
-    add(dealer, 3, homes=[(0, 1, 1), (1, 2, 2), (2, 3, 3)])
+    add(dealer, 3, graphs=[(0, 1, 1), (1, 2, 2), (2, 3, 3)])
     dying, trying = deal(dealer)
     crash(dealer, dying, LOADING)
     finish(dealer, elsewhere)
@@ -494,7 +489,7 @@ def test_a_sample_that_always_dies_among_several_ends_its_chunk(block, failure):
     dealer = dealer_of(1)
     chunk = add(dealer, 8, seconds=1e-6, block=block)
     deaths_until_it_ends(dealer, chunk, lambda group: SEVERAL if 5 in units(group) else None)
-    assert chunk.failures == [[*failure, "SIGSEGV"]]
+    assert chunk.failures == [(*failure, "SIGSEGV")]
 
 
 @pytest.mark.parametrize(("remaining", "size"), [(64, 16), (128, 32), (160, 20), (3, 1)])

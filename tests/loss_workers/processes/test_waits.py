@@ -15,7 +15,8 @@ from mishaps import running, supervisor_of, until
 import lossfleet
 from lossfleet import SampleError, SampleTimeoutError
 from lossfleet.gpu_side.client.reports import progress
-from lossfleet.loss_workers.node.dealer import Chunk, Dealer, Turns
+from lossfleet.loss_workers.node.dealer import Dealer
+from lossfleet.loss_workers.node.queues import QueuedChunk, TrainerQueue
 from lossfleet.protocol.cost import Cost
 from lossfleet.protocol.messages import GONE
 
@@ -52,13 +53,13 @@ def test_a_stopped_supervisor_or_local_node_is_replaced(local, remote, caplog):
 
 
 def test_a_sample_that_always_takes_the_supervisor_with_it_fails_in_the_end():
-    dealer, chunk = Dealer(1), Chunk(Turns(), 1, 0, 1, Cost(), retries=2)
+    dealer, chunk = Dealer(1), QueuedChunk(TrainerQueue(), 1, 0, 1, Cost(), retries=2)
     dealer.add(chunk, [], 0.0)
     for worker in range(100):
         dealer.worker_free(worker)
         if dealer.next_group(0.0):
             dealer.worker_lost(worker, 0, GONE, "SIGKILL", 0.0)
-    assert (chunk.over, chunk.failures) == (True, [[0, GONE, "SIGKILL"]])
+    assert (chunk.over, chunk.failures) == (True, [(0, GONE, "SIGKILL")])
 
 
 @pytest.mark.slow
