@@ -26,10 +26,12 @@ _MOVED = (
 
 
 class _Difference(NamedTuple):
+    """One central difference, and how far to trust it."""
+
     slopes: Array
     noise: Array  # how far rounding may have moved them
-    blind: bool  # nothing changed, and fn need only have added 1 to lose the step
-    coarse: bool  # half of the digits, or more, were lost
+    is_blind: bool  # nothing changed, and fn need only have added 1 to lose the step
+    is_coarse: bool  # half of the digits, or more, were lost
 
 
 class _Point:
@@ -44,8 +46,8 @@ class _Point:
         self._slices = list(itertools.starmap(slice, itertools.pairwise(edges)))
         self.at = np.concatenate(reals, dtype=np.float64)
         self.rounding = max(float(np.finfo(real.dtype).eps) for real in reals)
-        self.steps: Array
-        self.widest: Array
+        self.steps: Array  # for each coordinate
+        self.widest: Array  # to which a step may grow, if rounding swallows it
         if eps is not None:
             self.steps = self.widest = np.full(len(self.at), eps)
             return
@@ -60,12 +62,13 @@ class _Point:
         self.widest = relative * np.maximum(usual, 1)
 
     def shaped(self, vector: Array) -> dict[str, Array]:
+        """The vector as arrays like the inputs."""
         return {
             key: vector[own].astype(like.real.dtype).view(like.dtype).reshape(like.shape)
             for (key, like), own in zip(self._like.items(), self._slices, strict=True)
         }
 
-    def move(self, where: Array | slice, offsets: Array) -> Array:
+    def move(self, where: slice, offsets: Array) -> Array:
         """Moves the sample there. Returns those coordinates as their dtypes rounded them."""
         vector = self.at.copy()
         vector[where] += offsets
@@ -88,6 +91,69 @@ def _among_neighbours(sizes: Array) -> Array:
     return scale
 
 
+class _Meter:
+    """Measures slopes of one sample's output, weighed by its cotangents."""
+
+    def __init__(
+        self, call: CallPlan, point: _Point, weights: dict[str, Array], run: Callable[[], Output]
+    ) -> None:
+        self._call, self._point, self._run, self._keys = call, point, run, list(weights)
+        every = np.concatenate([array.reshape(-1) for array in weights.values()]).conj()
+        # An output that nothing reads may be infinite, as a masked log-probability is.
+        self._is_read = every != 0
+        self._weights = every[self._is_read]
+
+    def slopes(self, where: slice, signs: Array | float) -> Array:
+        """For those coordinates, which move together, each in the direction of its sign."""
+        steps, widest = self._point.steps[where], self._point.widest[where]
+        found = self._difference(where, signs * steps)
+        # The step may have left fn's domain, as that of log(1 - p) does at p = 0.999.
+        if self._call.eps is None and not np.isfinite(found.slopes).all():
+            return self._difference(where, signs * steps / 100).slopes
+        # A tiny input need not be of a tiny scale: widen a step that rounding swallowed.
+        while found.is_coarse and np.all(_FAR * steps <= widest):
+            steps = widest if found.is_blind else np.minimum(100 * steps, widest)
+            wider = self._difference(where, signs * steps)
+            # What rounding cannot explain is a curve or a kink: the step has outgrown fn's scale.
+            agrees = found.is_blind or np.all(np.abs(wider.slopes - found.slopes) <= found.noise)
+            if not (agrees and np.isfinite(wider.slopes).all()):
+                break
+            found = wider
+        return found.slopes
+
+    def _difference(self, where: slice, steps: Array) -> _Difference:
+        weights, rounding = self._weights, self._point.rounding
+        ahead, above = self._point.move(where, steps), self._outputs()
+        behind, below = self._point.move(where, -steps), self._outputs()
+        with np.errstate(all="ignore"):
+            change, width = above.astype(np.result_type(above, np.float64)) - below, ahead - behind
+            if not width.all():
+                raise Misuse(
+                    f"the step, {np.abs(steps).min():.1e}, is lost in the rounding of an input. "
+                    "Leave eps to its default, raise it, or pass float64 inputs."
+                )
+            size, moved = np.abs(weights) @ np.abs(above), np.abs(weights) @ np.abs(change)
+            return _Difference(
+                # No step moves an infinite bound, or a NaN that pads.
+                slopes=np.where(np.isfinite(width), (weights @ change).real / width, 0),
+                noise=8 * rounding * size / np.abs(width),
+                is_blind=not moved and np.abs(steps).max() < 8 * rounding,
+                is_coarse=moved <= rounding**0.5 * size,
+            )
+
+    def _outputs(self) -> Array:
+        """Runs fn where the sample now is. Returns the numbers that a cotangent reads."""
+        try:
+            output = self._run()
+        except Exception as error:
+            error.add_note(_MOVED)
+            raise
+        if self._call.kind == LOSS:
+            return np.array([output.tree]).compress(self._is_read)
+        outputs = [to_array(output.values[key]).reshape(-1) for key in self._keys]
+        return np.concatenate(outputs).compress(self._is_read)
+
+
 def estimate(
     call: CallPlan,
     sample: Sample,
@@ -100,65 +166,15 @@ def estimate(
     if not sample.trainable():
         return {}
     point = _Point(sample, call.eps, together=call.source != FINITE)
-    weights = cotangents[0] if cotangents else {VALUE: np.ones(())}
-    every = np.concatenate([array.reshape(-1) for array in weights.values()]).conj()
-    # An output that nothing reads may be infinite, as a masked log-probability is.
-    used = every != 0
-    weight = every[used]
-
-    def measure() -> Array:
-        try:
-            output = run()
-        except Exception as error:
-            error.add_note(_MOVED)
-            raise
-        if call.kind == LOSS:
-            return np.array([output.tree]).compress(used)
-        outputs = [to_array(output.values[key]).reshape(-1) for key in weights]
-        return np.concatenate(outputs).compress(used)
-
-    def difference(where: Array | slice, steps: Array) -> _Difference:
-        ahead, above = point.move(where, steps), measure()
-        behind, below = point.move(where, -steps), measure()
-        with np.errstate(all="ignore"):
-            change, width = above.astype(np.result_type(above, np.float64)) - below, ahead - behind
-            if not width.all():
-                raise Misuse(
-                    f"the step, {np.abs(steps).min():.1e}, is lost in the rounding of an input. "
-                    "Leave eps to its default, raise it, or pass float64 inputs."
-                )
-            # No step moves an infinite bound, or a NaN that pads.
-            slopes = np.where(np.isfinite(width), (weight @ change).real / width, 0)
-            size, moved = np.abs(weight) @ np.abs(above), np.abs(weight) @ np.abs(change)
-            noise = 8 * point.rounding * size / np.abs(width)
-            blind = not moved and np.abs(steps).max() < 8 * point.rounding
-            return _Difference(slopes, noise, blind, moved <= point.rounding**0.5 * size)
-
-    def slope(where: Array | slice, signs: Array | float) -> Array:
-        steps, widest = point.steps[where], point.widest[where]
-        found = difference(where, signs * steps)
-        # The step may have left fn's domain, as that of log(1 - p) does at p = 0.999.
-        if call.eps is None and not np.isfinite(found.slopes).all():
-            return difference(where, signs * steps / 100).slopes
-        # A tiny input need not be of a tiny scale: widen a step that rounding swallowed.
-        while found.coarse and np.all(_FAR * steps <= widest):
-            steps = widest if found.blind else np.minimum(100 * steps, widest)
-            wider = difference(where, signs * steps)
-            # What rounding cannot explain is a curve or a kink: the step has outgrown fn's scale.
-            explained = found.blind or np.all(np.abs(wider.slopes - found.slopes) <= found.noise)
-            if not (explained and np.isfinite(wider.slopes).all()):
-                break
-            found = wider
-        return found.slopes
-
+    meter = _Meter(call, point, cotangents[0] if cotangents else {VALUE: np.ones(())}, run)
     gradient = np.zeros_like(point.at)
     if call.source == FINITE:
         for coordinate in range(piece, len(gradient), pieces):
             where = slice(coordinate, coordinate + 1)
-            gradient[where] = slope(where, 1.0)
+            gradient[where] = meter.slopes(where, 1.0)
     elif len(gradient):
-        draws = call.draws
-        for draw in range(piece, draws, pieces):
+        for draw in range(piece, call.draws, pieces):
             generator = np.random.default_rng([sample.seed, sample.index, draw])
-            gradient += slope(slice(None), generator.choice([-1.0, 1.0], len(gradient))) / draws
+            signs = generator.choice([-1.0, 1.0], len(gradient))
+            gradient += meter.slopes(slice(None), signs) / call.draws
     return point.shaped(gradient)
