@@ -18,6 +18,7 @@ SUITES = (
     "peers",
     "vectorize",
     "calls",
+    "uneven",
     "breakeven",
     "jobs",
     "cluster",

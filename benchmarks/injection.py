@@ -52,7 +52,7 @@ def evaluate_here(chunks: list[Chunk]) -> list[Answer]:
     return list(map(evaluate, chunks))
 
 
-def _cut(samples: int, count: int) -> list[slice]:
+def cut(samples: int, count: int) -> list[slice]:
     return [slice(samples * i // count, samples * (i + 1) // count) for i in range(count)]
 
 
@@ -70,7 +70,7 @@ class MeanLoss(torch.autograd.Function):
         divisor: int,
     ) -> Tensor:
         preds, targets = pred.detach().numpy(), target.numpy()
-        ctx.rows = _cut(len(preds), count)
+        ctx.rows = cut(len(preds), count)
         answers = spread([Chunk(*loss, preds[rows], targets[rows]) for rows in ctx.rows])
         values, ctx.parts = zip(*answers, strict=True)
         ctx.shape, ctx.divisor = preds.shape, divisor
@@ -93,7 +93,7 @@ class RaggedMeanLoss(torch.autograd.Function):
         ctx: Any, target: Tensor, loss: tuple, spread: Spread, count: int, *pred: Tensor
     ) -> Tensor:
         preds, targets = [each.detach().numpy() for each in pred], target.numpy()
-        chunks = [Chunk(*loss, preds[rows], targets[rows]) for rows in _cut(len(preds), count)]
+        chunks = [Chunk(*loss, preds[rows], targets[rows]) for rows in cut(len(preds), count)]
         values, parts = zip(*spread(chunks), strict=True)
         ctx.gradients = [gradient for part in parts for gradient in part]
         return target.new_tensor(sum(values) / len(preds))
