@@ -51,6 +51,8 @@ def register():
     module = types.ModuleType("torch.sim")
     module.is_available = module.is_initialized = lambda: True
     module._is_in_bad_fork = lambda: False
+    # Without it, torch 2.11 takes the device for unused, and its `synchronize` does nothing.
+    module._lazy_init = lambda: None
     module.device_count = lambda: 2
     module.current_device = torch.accelerator.current_device_index
     module.device = lambda device: torch.accelerator.device_index(torch.device(device).index)
