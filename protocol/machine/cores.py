@@ -11,7 +11,7 @@ from .threads import JobThread
 
 
 def default_workers(threads: int) -> int:
-    """The cores within affinity and cgroup quota, shared among threads and a machine's ranks."""
+    """The cores within affinity, cgroup quota and Slurm's grant, shared among threads and ranks."""
     from loky import cpu_count
 
     found = _trainers()
@@ -25,7 +25,21 @@ def default_workers(threads: int) -> int:
     # to a thread, so a new one can count that, within the quota, and leave this one as it is.
     together = JobThread("lossfleet-cores").submit(count_together).result()
     share: int = min(cpu_count(), together // ranks)
-    return max(1, share // threads)
+    return max(1, min(share, _slurm_share(ranks) or share) // threads)
+
+
+def _slurm_share(ranks: int) -> int | None:
+    """This trainer's part of the cores that Slurm granted here. Not every cluster binds to them."""
+    # Outside srun there is one task, the batch script, which may use all that the job has here.
+    tasks = len(os.environ.get("SLURM_GTIDS", "0").split(","))
+    if "SLURM_STEP_TASKS_PER_NODE" in os.environ and os.environ.get("SLURM_CPUS_PER_TASK"):
+        cores = tasks * int(os.environ["SLURM_CPUS_PER_TASK"])
+    elif os.environ.get("SLURM_CPUS_ON_NODE"):
+        cores = int(os.environ["SLURM_CPUS_ON_NODE"])
+    else:
+        return None
+    # Either each task is a rank, or one task is a launcher that has started them all.
+    return max(1, cores // max(tasks, ranks))
 
 
 def _use_cores_of(processes: list[psutil.Process]) -> None:
