@@ -2,6 +2,8 @@
 FROM python:3.11-slim
 
 ENV PIP_NO_CACHE_DIR=1 PIP_ROOT_USER_ACTION=ignore PYTHONUNBUFFERED=1
+# GKE mounts the GPU's driver here, and leaves it to the image to look there.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 
 # A layer of its own, so that a change to lossfleet does not download it again.
 ARG TORCH=2.13.0
