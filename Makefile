@@ -37,9 +37,14 @@ bench: $(VENV)/.has-bench
 	$(BIN)/python -m benchmarks
 	$(BIN)/python -m benchmarks.chart out/benchmarks.json out/benchmarks.png
 
-gpu: $(VENV)/.has-dev
-	$(BIN)/python -m pytest --accelerator=cuda
-	$(BIN)/python -m benchmarks.gpu
+# A GPU's machine often has the right torch and no network, so a Python with torch is used as it is.
+gpu:
+	if $(PYTHON) -c "import torch" 2>/dev/null; then python=$(PYTHON); \
+	else $(MAKE) $(VENV)/.has-test && python=$(BIN)/python; fi && \
+	export PYTHONPATH="$(CURDIR)/src$${PYTHONPATH:+:$$PYTHONPATH}" && \
+	$$python -m benchmarks.gpu_setup && \
+	$$python -m pytest --accelerator=cuda && \
+	$$python -m benchmarks.gpu
 
 soak: $(VENV)/.has-examples
 	$(BIN)/python -m benchmarks.soak

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 import lossfleet
 
 from . import losses, report
+from .gpu_setup import why_cuda_fails
 from .race import speed, summarise
 from .results import Figure, Options, Result
 
@@ -59,8 +60,8 @@ def measure(
 
 
 def main() -> None:
-    if not torch.cuda.is_available():
-        sys.exit(f"This needs a GPU, and torch {torch.__version__} finds none.")
+    if cause := why_cuda_fails():
+        sys.exit(cause)
     torch.set_num_threads(1)
     with lossfleet.Fleet() as fleet:
         result = measure(fleet, torch.device("cuda"), samples=256, steps=100, rounds=10)

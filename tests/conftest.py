@@ -2,26 +2,31 @@
 
 import compileall
 import gc
+import importlib.util
+import os
 import signal
 from pathlib import Path
 
 import loky
 import pytest
 import torch
-from hypothesis import HealthCheck, settings
 from nodes import serving
 
 import lossfleet
 from lossfleet.protocol.network import keys
 
-settings.register_profile(
-    "seeded",
-    derandomize=True,
-    database=None,
-    deadline=None,
-    suppress_health_check=list(HealthCheck),
-)
-settings.load_profile("seeded")
+# `make gpu` runs without it.
+if importlib.util.find_spec("hypothesis"):
+    from hypothesis import HealthCheck, settings
+
+    settings.register_profile(
+        "seeded",
+        derandomize=True,
+        database=None,
+        deadline=None,
+        suppress_health_check=list(HealthCheck),
+    )
+    settings.load_profile("seeded")
 torch.set_num_threads(1)
 # A shell starts background jobs with it ignored, and their children would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -65,8 +70,9 @@ def pytest_collection():
 def private_configuration(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CONFIG_HOME", str(tmp_path_factory.mktemp("config")))
-        patch.delenv("LOSSFLEET_ADDRESS", raising=False)
-        patch.delenv("LOSSFLEET_KEY_FILE", raising=False)
+        for name in list(os.environ):
+            if name in ("LOSSFLEET_ADDRESS", "LOSSFLEET_KEY_FILE") or name.startswith("SLURM_"):
+                patch.delenv(name)
         yield
 
 

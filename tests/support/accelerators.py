@@ -18,6 +18,7 @@ autocasts `linear` alone, and draws from the CPU's generator.
 
 import contextlib
 import ctypes
+import re
 import shutil
 import subprocess
 import sys
@@ -27,7 +28,8 @@ import pytest
 import simulated_device
 import torch
 
-COUNTERS = ("copies_down", "copies_up", "waits", "races")
+COUNTERS = ("copies_down", "copies_up", "waits", "races", "strays")
+_TAKES_THE_FIXTURE = re.compile(r"[(,]\s*accelerator\s*[,)]")
 
 
 class Simulated:
@@ -49,11 +51,11 @@ class Simulated:
 
     @contextlib.contextmanager
     def counting(self):
-        """At its end, has the `copies_down`, `copies_up`, `waits` and `races` of the block.
+        """At its end, has the `copies_down`, `copies_up`, `waits`, `races` and `strays`.
 
         A wait is anything that would block the host on a busy device. A race is a read from the
         wrong stream, or a change to pinned memory that is being sent; one that no block has counted
-        fails the test.
+        fails the test. A stray is an event that was released while another device was selected.
         """
         counts, before = types.SimpleNamespace(), {n: self._counter(n).value for n in COUNTERS}
         yield counts
@@ -94,7 +96,7 @@ class Cuda:
 
     @staticmethod
     def lacks():
-        return None if torch.cuda.is_available() else "a GPU"
+        return None if torch.cuda.is_available() else "a GPU that torch can use"
 
     def keep_busy(self, seconds=0.2):
         torch.cuda._sleep(int(2e9 * seconds))
@@ -144,6 +146,14 @@ def pytest_configure(config):
         if lacking := KINDS[name].lacks():
             raise pytest.UsageError(f"--accelerator={name} needs {lacking}")
         config.stash[CHOSEN] = KINDS[name]()
+
+
+def pytest_ignore_collect(collection_path, config):
+    """The files of other tests import packages that a GPU's machine need not have."""
+    is_test_file = CHOSEN in config.stash and collection_path.match("test_*.py")
+    if is_test_file and not _TAKES_THE_FIXTURE.search(collection_path.read_text()):
+        return True
+    return None
 
 
 @pytest.hookimpl(wrapper=True)

@@ -30,7 +30,7 @@
 
 // Python reads and writes these through ctypes.
 extern "C" {
-std::atomic<long> sim_copies_down, sim_copies_up, sim_waits, sim_races;
+std::atomic<long> sim_copies_down, sim_copies_up, sim_waits, sim_races, sim_strays;
 std::atomic<bool> sim_without_float64, sim_capturing;
 }
 
@@ -194,7 +194,9 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
   void block(void* event, const Stream& on) const override { order_after(queue_of(on), clock(event)); }
   bool queryEvent(void* event) const override { return poll(clock(event)); }
   void synchronizeEvent(void* event) const override { wait_for(clock(event)); }
-  void destroyEvent(void* event, DeviceIndex) const noexcept override {
+  void destroyEvent(void* event, DeviceIndex index) const noexcept override {
+    // CUDA would now open a context on this thread's own device.
+    if (index != current_device) ++sim_strays;
     delete static_cast<Clock*>(event);
   }
 };
