@@ -80,7 +80,7 @@ def test_forecaster_gradients_match_the_plain_loop(fleet):
     assert_same_loss(actual, expected, model.parameters(), rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 def test_demo_beats_the_last_year_repeated_and_saves_its_plot(tmp_path, capsys):
     plot = tmp_path / "new folder" / "forecast.png"
     errors = forecast.main(["--steps", "40", "--output", str(plot)])
@@ -254,7 +254,7 @@ def test_estimated_ode_gradient_matches_autograd(fleet, estimator, options, tole
 # Each example learns
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 @pytest.mark.parametrize("example", [slice_layer, whole_batches], ids=lambda e: e.__name__)
 def test_classifier_learns(fleet, example):
     before, after = example.main(fleet)
@@ -262,7 +262,7 @@ def test_classifier_learns(fleet, example):
     assert after > 0.8
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 @pytest.mark.parametrize(
     "example",
     [ragged_samples, per_sample_model, set_prediction, decision_focused],
@@ -273,13 +273,14 @@ def test_held_out_error_falls_to_a_third(fleet, example):
     assert 0 <= after < before / 3
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 def test_both_estimators_recover_the_ode_rates(fleet):
     found = ode_parameters.main(fleet)
     assert found["FiniteDifferences"] == pytest.approx(ode_parameters.TRUE_RATES, rel=0.01)
     assert found["SPSA"] == pytest.approx(ode_parameters.TRUE_RATES, rel=0.05)
 
 
+@pytest.mark.integration
 @pytest.mark.filterwarnings("error:.*one at a time")
 def test_smoother_learns_through_a_vectorized_loss(capsys):
     before, after = smoothing.main(["--steps", "30"])

@@ -129,7 +129,8 @@ def test_an_editable_install_follows_the_checkout(links, repository, tmp_path):
 
 
 def test_windows_is_told_to_use_wsl():
-    script = "import importlib, sys, typing; sys.platform = 'win32'; import lossfleet"
+    # The standard library must load first, or it would look for the modules of Windows.
+    script = "import concurrent.futures.process, sys; sys.platform = 'win32'; import lossfleet"
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert "ImportError: lossfleet needs WSL" in done.stderr
 

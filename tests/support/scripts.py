@@ -99,6 +99,7 @@ def _server():
     ours, theirs = socket.socketpair()
     with theirs:
         server = subprocess.Popen([sys.executable, SERVER], stdin=theirs, stdout=subprocess.DEVNULL)
+    atexit.register(ours.close)
     atexit.register(server.wait)
     atexit.register(server.terminate)
     return ours
