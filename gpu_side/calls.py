@@ -6,21 +6,19 @@ Saved models name `Loss`, `Layer` and `Task` in this module, and hold what `__ge
 import dataclasses
 import time
 from collections.abc import Generator, Hashable, Iterable, Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
 from ..protocol.torch_internals import transforms_active
 from . import imap
-from .autograd import buffers
 from .autograd.function import anchor
 from .autograd.outputs import of_no_samples
-from .autograd.result import first_request, result_of, under_transforms
+from .autograd.result import Forward
 from .client.client import Client
 from .client.history import History
 from .client.reports.profiling import named
 from .compiler import opaque, refuse_tracing
-from .inputs import differences
 from .inputs.call import Options, draw_seed, take_apart
 from .inputs.specs import widened
 from .options import check_function, choose
@@ -31,6 +29,8 @@ _FORMAT = 1
 
 
 class HasClient(Protocol):
+    """A fleet, as far as its calls use it."""
+
     def _running(self) -> Client: ...
 
 
@@ -71,6 +71,8 @@ class PerSample:
 
 
 class Task(PerSample):
+    """What :meth:`Fleet.task` returns."""
+
     def __init__(self, fleet: HasClient, fn: Any, options: Options) -> None:
         self._bind(fleet, fn, options)
 
@@ -89,12 +91,14 @@ class Task(PerSample):
         task.history.warned.update(f"keyword {name}" for name in shared)
 
         def submit(batch: list[list[Any]], offset: int) -> Any:
-            return _call(task, batch, shared, False, (seed, offset))
+            return _call(task, batch, shared, False, _StreamPosition(seed, offset))
 
         return imap.stream(samples, submit, lambda: client.workers, self.options.skip)
 
 
 class _Differentiable(PerSample, torch.nn.Module):
+    """A module whose forward pass is a call."""
+
     def __init__(self, fleet: HasClient, fn: Any, options: Options, vjp: Any = None) -> None:
         super().__init__()
         self._bind(fleet, fn, options, vjp)
@@ -110,11 +114,11 @@ class _Differentiable(PerSample, torch.nn.Module):
 
 
 class Loss(_Differentiable):
-    pass
+    """What :meth:`Fleet.loss` returns."""
 
 
 class Layer(_Differentiable):
-    pass
+    """What :meth:`Fleet.layer` returns."""
 
 
 def code_of(fn: Any) -> Hashable:
@@ -124,14 +128,21 @@ def code_of(fn: Any) -> Hashable:
     return fn if isinstance(fn, str) else code
 
 
+class _StreamPosition(NamedTuple):
+    """Where a call lies in an `imap`. Its samples are seeded and numbered as the stream's."""
+
+    seed: int
+    offset: int  # how many samples came before
+
+
 def _call(
     target: PerSample,
     batch: Sequence[Any],
     shared: dict[str, Any],
     wait: bool,
-    place: tuple[int, int] | None = None,
+    stream: _StreamPosition | None = None,
 ) -> Any:
-    """The result if `wait`, and otherwise a `Pending`. `place` is a stream's seed and offset."""
+    """The result if `wait`, and otherwise a `Pending`."""
     refuse_tracing()
     client, options = target.fleet._running(), target.options
     began, request = time.perf_counter(), None
@@ -143,32 +154,19 @@ def _call(
             call, originals = take_apart(
                 client.store, options, functions, batch, shared, history.warned
             )
-            seed, offset = place or (draw_seed(), None)
+            seed, offset = stream or (draw_seed(), None)
             values = list(map(widened, originals.values))
+            forward = Forward(client, call, history, originals, values)
             client.statistics.count(calls=1, samples=call.count)
             if not call.count:
                 pending = Pending(None, of_no_samples(call, originals.values))
             elif transforms_active():
-                pending = Pending(None, under_transforms(client, call, history, seed, values))
+                pending = Pending(None, forward.under_transforms(seed))
             else:
-                # One each: a tensor that no sample uses must stay out of the result's graph.
+                # One anchor each: a tensor that no sample uses must stay out of the result's graph.
                 inputs = [values[at] if wait else anchor(values[at]) for at in call.trainable]
-                request = first = first_request(call, history, seed, values)
-                request.offset = offset
-
-                def assemble() -> Any:
-                    seen = first.results.differences, first.results.buffers
-                    if any(seen):
-                        differences.of_results(call.specs, originals.values, *seen, history.warned)
-                    if changed := first.results.buffers:
-                        buffers.write_back(call, originals, changed, first.history.warned)
-                    if torch.is_grad_enabled() or not inputs:
-                        return result_of(client, first, inputs)
-                    # The grad mode is the one that held at submit.
-                    with torch.inference_mode(False), torch.enable_grad():
-                        return result_of(client, first, inputs)
-
-                pending = Pending(Running(client, request, assemble))
+                request = forward.request(seed, offset)
+                pending = Pending(Running(forward, request, inputs))
                 client.start(request, wait_for_device=wait)
         client.statistics.note_trainer(f"submit {call.name}", began, time.perf_counter())
         return pending.result() if wait else pending

@@ -2,20 +2,23 @@
 
 import threading
 import time
-from collections.abc import Callable
 from concurrent.futures import CancelledError
 from typing import Any, NamedTuple
 
-from .client.client import Client
+import torch
+
+from .autograd.result import Forward
 from .client.reports.profiling import named
 from .client.request import Request
 from .compiler import opaque
 
 
 class Running(NamedTuple):
-    client: Client
+    """A submitted call whose result has not been made yet."""
+
+    forward: Forward
     request: Request
-    assemble: Callable[[], Any]  # makes the result, once the request has succeeded
+    inputs: list[torch.Tensor]  # what the result is attached to
 
 
 class Pending:
@@ -43,14 +46,15 @@ class Pending:
             concurrent.futures.CancelledError: it was cancelled.
         """
         if running := self._running:
-            client, request, assemble = running
+            client, request = running.forward.client, running.request
             with named("lossfleet.wait"):
                 client.wait(request, timeout)
             with self._lock, named("lossfleet.assemble"):
                 if self._running:
                     began = time.perf_counter()
                     client.conclude(request)
-                    self._value, self._running = assemble(), None
+                    self._value = running.forward.result(request, running.inputs)
+                    self._running = None
                     client.statistics.note_trainer("assemble", began, time.perf_counter())
         return self._value
 
@@ -58,15 +62,15 @@ class Pending:
     def done(self) -> bool:
         """Whether :meth:`result` would return or raise at once."""
         running = self._running
-        return running is None or running.request.done
+        return running is None or running.request.ending.done
 
     @opaque
     def cancel(self) -> bool:
         """Stops the call, even if it has begun. Returns False if it had already ended."""
         if running := self._running:
-            running.client.check_process()
-            running.client.cancel(running.request)
-            return isinstance(running.request.error, CancelledError)
+            running.forward.client.check_process()
+            running.forward.client.cancel(running.request)
+            return isinstance(running.request.ending.error, CancelledError)
         return False
 
 

@@ -76,6 +76,12 @@ def encode(value: Any, memory: Memory | None = None) -> list[Frame]:
     return frames
 
 
+def pack(value: Any) -> bytes:
+    """A header alone, with any array inside it. Equal bytes mean values of the same types too."""
+    packed: bytes = _Packer(default=_extend_in_header).pack(value)
+    return packed
+
+
 def header_packer(keep: Callable[[Array], int]) -> Callable[[Any], bytes]:
     """Makes headers alone, for many values. `keep` gives each large array an offset in memory."""
 
@@ -130,6 +136,7 @@ def _extend(place: Callable[[Array], tuple[int, int]], item: Any) -> Any:
 
 
 _Extension = msgpack.ExtType._make
+_extend_in_header = functools.partial(_extend, lambda _: (_IN_HEADER, 0))
 
 
 def _describe(array: Array, place: Callable[[Array], tuple[int, int]]) -> bytes:

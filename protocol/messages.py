@@ -3,20 +3,19 @@
 On the wire a message is the codec's frames for ``[VERSION, kind, fields]``.
 """
 
-import dataclasses
-import operator
+import functools
 import typing
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from . import codec
 from .codec import Array
 from .errors import ProtocolError, VersionError
+from .sums import SumPiece
 
-VERSION = 2
+VERSION = 3
 
 # How a unit failed.
 RAISED = "raised"
@@ -34,15 +33,13 @@ FOR_STARTING, FOR_A_WORKER, FOR_LOADING, FOR_A_SAMPLE = "starting", "worker", "l
 NOWHERE = -1  # in place of an address
 
 
-@dataclass(frozen=True, slots=True)
-class Hello:
+class Hello(NamedTuple):
     """Trainer to node. A trainer gets a Roster now and at every change; an onlooker gets one."""
 
     trainer: bool
 
 
-@dataclass(frozen=True, slots=True)
-class Roster:
+class Roster(NamedTuple):
     """Node to trainer. `workers` is 0 while the node drains."""
 
     node: str
@@ -54,63 +51,69 @@ class Roster:
     report: dict[str, Any]
 
 
-@dataclass(frozen=True, slots=True)
-class Refused:
+class Refused(NamedTuple):
     """Node to trainer: it has no room for that chunk. With no `id`, the session is over."""
 
     cause: str
     id: int = 0
 
 
-@dataclass(frozen=True, slots=True)
-class Chunk:
+class NodePlan(NamedTuple):
+    """What a node must know of a request's plan. It is packed once, and read once."""
+
+    units: int  # of the whole request
+    block: int  # if not 0, groups are the leaves of a `SumTree` over the units
+    together: int  # if not 0, a group's samples run at once, and there should be up to so many
+    marks: int  # for each unit
+    sum_edges: list[int]  # as `sums.Sum` has them; none if no gradient is shared
+    sum_wide: int
+    retries: int
+    skip: bool
+    timeout: float  # or 0
+
+
+class ChunkMessage(NamedTuple):
     """Units `start` to `stop` of a request. A unit is a sample, or a piece of its estimate.
 
-    Whatever outlives a chunk is a part: code, shared tensors, a handle, the request's description.
-    Parts and chunks have their ids from one series.
+    Whatever outlives a chunk is a part: code, shared tensors, a handle, the workers' plan. Parts
+    and chunks have their ids from one series.
     """
 
     id: int
     request: int
+    plan: bytes  # for `read_node_plan`
     start: int
     stop: int
-    body: list[int]  # for the workers alone; see `work`
+    # For the workers alone: the plan's part, the seed, the offset of the samples' indices, the part
+    # that graphs are kept under or 0, and the bundles of each of the plan's inputs.
+    body: list[int]
+    # The samples' inputs; or from a local trainer, the address and the size of each.
     inputs: list[Array]
-    needs: list[int]
+    inputs_at: list[int]
+    needs: list[int]  # the ids of parts
     parts: dict[int, Array]  # those of `needs` that the node lacks
     drops: list[int]  # parts that it may forget
-    # The block for results: the marks of a unit, the bytes of marks and rows, and all its bytes,
-    # with room for records. A local trainer gives the addresses; otherwise the node finds room.
-    marks: int
+    # The block for results: the bytes of its marks and rows, and all its bytes, with room for
+    # records. A local trainer gives the addresses; otherwise the node finds room.
     rows_size: int
     results_size: int
     results_at: int
     sum_at: int
-    sum_edges: list[int]  # as `sums.Sum` has them; none if no gradient is shared
-    sum_wide: int
     cost: list[float]  # the numbers of a `Cost`
     omit: list[int]  # units that an earlier request skipped
-    retries: int
-    skip: bool
-    timeout: float  # or 0
-    block: int  # if not 0, groups are the leaves of a `SumTree` over `units`
-    units: int
     graphs: int  # if not 0, workers keep their graphs, and the node the inputs, under this part
     follows: int  # if not 0, the chunk whose inputs come first and whose groups to follow
     trace: bool
     more: bool  # the request has more to send, and waits for a Begun
-    together: int = 0  # if not 0, a group's samples run at once, and there should be up to so many
 
 
-@dataclass(frozen=True, slots=True)
-class Begun:
+class Begun(NamedTuple):
     """Node to trainer: workers have started on the chunk, so the next one should be on its way."""
 
     id: int
 
 
-@dataclass(frozen=True, slots=True)
-class Awaited:
+class Awaited(NamedTuple):
     """Node to trainer, every second: what its oldest chunk waits for, and since when."""
 
     id: int
@@ -119,27 +122,51 @@ class Awaited:
     unit: int
 
 
-@dataclass(frozen=True, slots=True)
-class Reply:
+class UnitFailure(NamedTuple):
+    """How a unit failed, and the text that says why."""
+
+    unit: int
+    how: str
+    cause: str
+
+
+class Rerun(NamedTuple):
+    """Units that were lost with their worker, and ran again."""
+
+    start: int
+    stop: int
+    cause: str
+
+
+class GroupTime(NamedTuple):
+    """When a worker ran a group, in seconds from the moment of the reply."""
+
+    worker: int
+    start: int
+    stop: int
+    began: float
+    ended: float
+
+
+class Reply(NamedTuple):
     """All of a chunk's results, or enough of them to say why it failed."""
 
     id: int
     results: list[Array]  # the block, unless it is the trainer's own
     recorded: int  # bytes of records in it, behind the rows
     records: list[Array]  # those that it had no room for
-    sum: list[list[Any]]  # `Sum.pieces`, unless it lies in the trainer's own block
-    failures: list[list[Any]]  # [unit, how, cause], of those that no worker lived to record
-    retries: list[list[Any]]  # [start, stop, cause]
+    sum: list[SumPiece]  # unless it lies in the trainer's own block
+    failures: list[UnitFailure]  # those that no worker lived to record
+    retries: list[Rerun]
     ran: int
     seconds: float  # the sum of the units' running times
     squares: float
     held: float  # seconds from the chunk's arrival to this reply
-    groups: list[list[Any]]  # for a trace: [worker, start, stop, began, ended], from this moment
-    released: list[int] = field(default_factory=list)  # as in Drop
+    groups: list[GroupTime]  # only for a trace
+    released: list[int]  # as in Drop
 
 
-@dataclass(frozen=True, slots=True)
-class Drop:
+class Drop(NamedTuple):
     """When no chunk or reply is there to carry the news.
 
     To a node: parts to forget. From a node: the parts and chunks that no worker touches any more.
@@ -148,36 +175,31 @@ class Drop:
     ids: list[int]
 
 
-@dataclass(frozen=True, slots=True)
-class Cancel:
+class Cancel(NamedTuple):
     """The chunk's reply is not wanted."""
 
     id: int
 
 
-Message: TypeAlias = Hello | Roster | Refused | Chunk | Begun | Awaited | Reply | Drop | Cancel
+Message: TypeAlias = (
+    Hello | Roster | Refused | ChunkMessage | Begun | Awaited | Reply | Drop | Cancel
+)
 
 _KINDS: dict[str, Any] = {kind.__name__: kind for kind in typing.get_args(Message)}
-_TYPES = {
-    kind: [typing.get_origin(each.type) or each.type for each in dataclasses.fields(kind)]
-    for kind in _KINDS.values()
-}
-_GETTERS = {kind: operator.attrgetter(*kind.__match_args__) for kind in _KINDS.values()}
 _ARRAY_OF_THREE = 0x93
 # The codec carries integers of any size, and the receiver computes with these in floats.
 _MOST = 1 << 53
+_OUT_OF_RANGE = "a message holds values of the wrong type or out of range"
 
 
 def encode(message: Message, memory: codec.Memory | None = None) -> list[codec.Frame]:
-    kind = type(message)
-    values = _GETTERS[kind](message)
-    fields = list(values) if len(_TYPES[kind]) > 1 else [values]
-    return codec.encode([VERSION, kind.__name__, fields], memory)
+    return codec.encode([VERSION, type(message).__name__, list(message)], memory)
 
 
 def decode(
     frames: Sequence[Any], memory: codec.Memory | None = None, hollow: bool = False
 ) -> Message:
+    """Either returns a message whose fields hold what they declare, or raises ProtocolError."""
     # Every version starts with these two bytes, so they are read before anything else is.
     start = bytes(memoryview(frames[0])[:2]) if frames else b""
     if len(start) < 2 or start[0] != _ARRAY_OF_THREE:
@@ -186,45 +208,77 @@ def decode(
         raise VersionError(start[1], VERSION)
     _, name, values = codec.decode(frames, memory, hollow)
     kind = _KINDS.get(name) if type(name) is str else None
-    if kind is None or types_of(values) != _TYPES[kind]:
+    if kind is None or not _are_fields_of(kind, values):
         raise ProtocolError("a message is of an unknown kind, or has the wrong fields")
-    message: Message = kind(*values)
-    if not _holds_what_it_declares(message):
-        raise ProtocolError(f"a {name} message holds values of the wrong type or out of range")
+    message: Message = kind._make(values)
+    is_valid = _CHECKS.get(kind)
+    if is_valid and not is_valid(message):
+        raise ProtocolError(_OUT_OF_RANGE)
     return message
 
 
-def types_of(values: Any) -> list[type] | None:
-    return list(map(type, values)) if type(values) is list else None
+@functools.lru_cache(256)
+def read_node_plan(packed: bytes) -> NodePlan:
+    values = codec.decode([packed])
+    if _are_fields_of(NodePlan, values):
+        plan = NodePlan(*values)
+        is_in_range = 0 < plan.units < _MOST and min(plan.block, plan.together) >= 0
+        if is_in_range and plan.timeout >= 0 and _are_integers(plan.sum_edges):
+            return plan
+    raise ProtocolError(_OUT_OF_RANGE)
 
 
-def _holds_what_it_declares(message: Message) -> bool:
-    if type(message) is Chunk:
-        ids = *message.needs, *message.parts, *message.drops, *message.omit, *message.sum_edges
-        marks = (message.stop - message.start) * message.marks
-        return (
-            _all_are(int, ids)
-            and _are_bytes([*message.inputs, *message.parts.values()])
-            and 0 <= message.start < message.stop <= message.units < _MOST
-            and 0 < marks <= message.rows_size <= message.results_size < _MOST
-            and min(message.block, message.together) >= 0 <= message.timeout
-            and types_of(message.cost) == [float] * 3
-            and _is_a_cost(*message.cost)
-        )
-    if type(message) is Reply:
-        numbers = message.recorded, message.ran, message.seconds, message.squares, message.held
-        return (
-            all(types_of(each) == [int, np.ndarray] for each in message.sum)
-            and _are_bytes([*message.results, *message.records, *(each[1] for each in message.sum)])
-            and _all_are(int, message.released)
-            and all(0 <= number < _MOST for number in numbers)
-            and all(types_of(each) == [int, str, str] for each in message.failures)
-            and all(types_of(each) == [int, int, str] for each in message.retries)
-            and all(types_of(each) == [int] * 3 + [float] * 2 for each in message.groups)
-        )
-    if type(message) is Roster:
-        return 0 <= message.workers < _MOST and 0 <= message.restarts < _MOST
-    return type(message) is not Drop or _all_are(int, message.ids)
+def _is_valid_chunk(chunk: ChunkMessage) -> bool:
+    plan = read_node_plan(chunk.plan)
+    marks = (chunk.stop - chunk.start) * plan.marks
+    return (
+        _are_integers([*chunk.inputs_at, *chunk.needs, *chunk.parts, *chunk.drops, *chunk.omit])
+        and _are_bytes([*chunk.inputs, *chunk.parts.values()])
+        and 0 <= chunk.start < chunk.stop <= plan.units
+        and 0 < marks <= chunk.rows_size <= chunk.results_size < _MOST
+        and list(map(type, chunk.cost)) == [float] * 3
+        and _is_a_cost(*chunk.cost)
+    )
+
+
+def _is_valid_reply(reply: Reply) -> bool:
+    """It also gives the reply's records their types."""
+    for number in reply.recorded, reply.ran, reply.seconds, reply.squares, reply.held:
+        if not 0 <= number < _MOST:
+            return False
+    arrays = reply.results + reply.records
+    if reply.sum or reply.failures or reply.retries or reply.groups:
+        _read_records(reply.sum, SumPiece)
+        _read_records(reply.failures, UnitFailure)
+        _read_records(reply.retries, Rerun)
+        _read_records(reply.groups, GroupTime)
+        arrays += [piece.data for piece in reply.sum]
+    return _are_bytes(arrays) and _are_integers(reply.released)
+
+
+_CHECKS: dict[type, Callable[[Any], bool]] = {
+    ChunkMessage: _is_valid_chunk,
+    Reply: _is_valid_reply,
+    Roster: lambda roster: 0 <= roster.workers < _MOST and 0 <= roster.restarts < _MOST,
+    Drop: lambda drop: _are_integers(drop.ids),
+}
+
+
+def _read_records(lists: list[Any], kind: Any) -> None:
+    """Replaces each list with the named tuple that has travelled as it."""
+    if not all(_are_fields_of(kind, values) for values in lists):
+        raise ProtocolError(_OUT_OF_RANGE)
+    lists[:] = map(kind._make, lists)
+
+
+def _are_fields_of(kind: Any, values: Any) -> bool:
+    return type(values) is list and list(map(type, values)) == _field_types(kind)
+
+
+@functools.cache
+def _field_types(kind: Any) -> list[type]:
+    hints = typing.get_type_hints(kind).values()
+    return [np.ndarray if hint == Array else typing.get_origin(hint) or hint for hint in hints]
 
 
 def _is_a_cost(weight: float, seconds: float, squares: float) -> bool:
@@ -232,11 +286,12 @@ def _is_a_cost(weight: float, seconds: float, squares: float) -> bool:
     return (known or weight == seconds == 0) and squares >= 0
 
 
-def _all_are(kind: type, values: Sequence[Any]) -> bool:
-    return {kind}.issuperset(map(type, values))
+def _are_integers(values: list[Any]) -> bool:
+    return {int}.issuperset(map(type, values))
 
 
 def _are_bytes(values: list[Any]) -> bool:
-    return all(
-        type(each) is np.ndarray and (each.ndim, each.dtype.char) == (1, "B") for each in values
-    )
+    for each in values:
+        if type(each) is not np.ndarray or (each.ndim, each.dtype.char) != (1, "B"):
+            return False
+    return True

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,6 +14,13 @@ from .machine.memory import aligned
 _TILE = 256 << 10
 _PRESENT = re.compile(b"\x01+")
 _THEIRS_ALONE_OR_BOTH = re.compile(b"\x01+|\x03+")
+
+
+class SumPiece(NamedTuple):
+    """Some bytes of a `Sum`'s block."""
+
+    offset: int
+    data: Array
 
 
 class Sum:
@@ -34,12 +41,12 @@ class Sum:
     def clear(self) -> None:
         self.present[:] = 0
 
-    def pieces(self) -> list[list[Any]]:
-        """All that is defined, each piece after its offset in the block."""
+    def pieces(self) -> list[SumPiece]:
+        """All of the block that is defined."""
         start = len(self.block) - len(self.data)
         spans = (found.span() for found in _PRESENT.finditer(self.present.tobytes()))
         edges = [(self.edges[first], self.edges[last]) for first, last in spans]
-        return [[0, self.present], *([start + a, self.data[a:b]] for a, b in edges)]
+        return [SumPiece(0, self.present), *(SumPiece(start + a, self.data[a:b]) for a, b in edges)]
 
     def add(self, others: Sequence["Sum"]) -> None:
         """Adds them in this order."""

@@ -17,6 +17,7 @@ from ...protocol.plans import AUTOGRAD, LAYER, LOSS, TASK, VALUE, Form
 from ...protocol.tensors import dtype_named, is_inexact, to_tensor
 from ...protocol.trees import Tree
 from ...protocol.work import ATTACHED, DOUBLE, SINGLE
+from ..client.planning import LayerOutput
 from ..client.request import Request
 from ..client.results import Results
 from ..inputs import staging
@@ -72,7 +73,7 @@ def _empty(call: Call, values: list[Any]) -> Any:
 
 
 def _loss(request: Request, pool: BufferPool) -> Outputs:
-    call, results = request.call, request.results
+    call, results = request.call, request.exchange.results
     reduction, marks = call.options.reduction, _any_of(results.marks(VALUE))
     values = [value for rows in results.rows(VALUE) for value in rows.tolist()]
     for index in request.skipped:
@@ -103,7 +104,7 @@ def _any_of(marks: bytes) -> int:
 
 
 def _task(request: Request) -> list[Any]:
-    call, results, skipped = request.call, request.results, request.skipped
+    call, results, skipped = request.call, request.exchange.results, request.skipped
     return [
         skipped.get(index) or _plain(call, results.trees[index], results.arrays[index])
         for index in range(call.count)
@@ -111,7 +112,7 @@ def _task(request: Request) -> list[Any]:
 
 
 def _aux(request: Request) -> Any:
-    call, found = request.call, request.results.aux
+    call, found = request.call, request.exchange.results.aux
     samples = [
         None if index in request.skipped else _plain(call, *found[index])
         for index in range(call.count)
@@ -133,7 +134,7 @@ def _plain(call: Call, tree: Tree, arrays: dict[str, Array]) -> Any:
 
 def _layer(request: Request) -> Outputs:
     """Samples whose outputs are as the last call's were have rows; the others have records."""
-    call, results = request.call, request.results
+    call, results = request.call, request.exchange.results
     forms: list[Any] = [
         (tree, [Form(key, array.dtype.str, list(array.shape)) for key, array in arrays])
         for index, tree in results.trees.items()
@@ -142,10 +143,10 @@ def _layer(request: Request) -> Outputs:
         ]
     ]
     if len(forms) < call.count:
-        forms.append((results.spec.output, results.spec.rows))
+        forms.append((results.plan.output, results.plan.rows))
     is_uniform = forms.count(forms[0]) == len(forms)
-    tree, rows = forms[0] if is_uniform else (None, [])
-    request.precedent.output = request.snapshots[0].row_forms, tree, rows
+    input_rows = request.snapshots[0].layout.rows
+    request.last.output = LayerOutput(input_rows, *forms[0]) if is_uniform else None
     if is_uniform and call.options.stack:
         found = [forms[0][0]]
         specs = [
@@ -155,7 +156,7 @@ def _layer(request: Request) -> Outputs:
         attached = {key for keys in results.attached.values() for key in keys}
         flags = [key in attached or _any_of(results.marks(key)) & ATTACHED for key, *_ in specs]
     else:
-        found = [results.trees.get(index, results.spec.output) for index in range(call.count)]
+        found = [results.trees.get(index, results.plan.output) for index in range(call.count)]
         specs = [
             TensorSpec(leaf.key, index, _array(results, leaf.key, index).shape, call.device, None)
             for index, tree in enumerate(found)

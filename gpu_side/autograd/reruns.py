@@ -15,7 +15,7 @@ from .outputs import loss_dtype
 
 
 def compare_reruns(first: Request, later: Results) -> None:
-    results, call = first.results, first.call
+    results, call = first.exchange.results, first.call
     precision = loss_dtype(call, results) if call.options.kind == LOSS else None
     for index, arrays in sorted(later.redone.items()):
         if not all(

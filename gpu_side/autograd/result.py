@@ -1,98 +1,124 @@
-"""Makes a call's result from its first request, and joins it to the graph of the inputs."""
+"""Runs a call's forward pass, and joins its results to the graph of the inputs."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from ...protocol import torch_internals
-from ...protocol.plans import LOSS, TASK
+from ...protocol.plans import LOSS, TASK, Mode
 from ...protocol.tensors import is_inexact
 from ..client.client import Client
 from ..client.history import History
 from ..client.request import Request
-from ..inputs import user_warnings
-from ..inputs.call import Call
+from ..inputs import differences, user_warnings
+from ..inputs.call import Call, Originals
 from ..inputs.specs import TensorSpec
+from . import buffers
 from .function import attach
 from .outputs import Outputs, outputs_of
 from .stages import Stage, Tensors
 
 
-def first_request(call: Call, history: History, seed: int, values: Sequence[Any]) -> Request:
-    wanted = [call.specs[at] for at in call.trainable]
-    return Request(call, history, seed, [call.snapshot(values)], wanted)
+class Forward(NamedTuple):
+    """A call that has been taken apart, with all else that its forward pass needs."""
+
+    client: Client
+    call: Call
+    history: History
+    originals: Originals
+    values: list[Any]  # those of the originals, with half precision widened
+
+    def request(self, seed: int, offset: int | None = None) -> Request:
+        """Copies the values as they are now."""
+        inputs = self.call.snapshot(self.values)
+        return Request.forward(self.call, self.history, seed, inputs, offset)
+
+    def result(self, request: Request, inputs: Sequence[torch.Tensor]) -> Any:
+        """What the caller gets. `inputs` has a tensor for each of the call's trainable specs."""
+        results, warned = request.exchange.results, self.history.warned
+        if results.differences or results.buffers:
+            specs, values = self.call.specs, self.originals.values
+            differences.of_results(specs, values, results.differences, results.buffers, warned)
+        if results.buffers:
+            buffers.write_back(self.call, self.originals, results.buffers, warned)
+        if torch.is_grad_enabled() or not inputs:
+            return self._attached(request, inputs)
+        # The grad mode is the one that held at submit.
+        with torch.inference_mode(False), torch.enable_grad():
+            return self._attached(request, inputs)
+
+    def under_transforms(self, seed: int) -> Any:
+        """Only inside the Function are torch.func's tensors plain, so the request runs there."""
+        client, call, options = self.client, self.call, self.call.options
+        if options.skip and options.kind != TASK:
+            raise ValueError('on_error="skip" does not work under torch.func; use "raise" there.')
+        trainable = set(call.trainable)
+        specs = [spec if at in trainable else None for at, spec in enumerate(call.specs)]
+        rows: list[Outputs] = []  # one for each row of the enclosing vmaps
+
+        def run(row_seed: int, tensors: Tensors) -> tuple[Stage, Tensors]:
+            if rows and options.kind == TASK:
+                raise ValueError(
+                    "vmap cannot stack a task's plain data. Use fleet.layer under vmap."
+                )
+            if rows and options.has_aux:
+                raise ValueError("vmap cannot stack aux. Return it among the outputs of a layer.")
+            pairs = zip(self.values, tensors, strict=True)
+            plain = [value if tensor is None else tensor for value, tensor in pairs]
+            request = self._replace(values=plain).request(row_seed)
+            client.run(request)
+            outputs, _ = self._outputs(request)
+            rows.append(outputs)
+            return Stage(
+                client, request, specs, outputs.specs, (), outputs.divisor
+            ), outputs.tensors
+
+        tensors = [value if isinstance(value, torch.Tensor) else None for value in self.values]
+        attached = attach(run, tensors, _row_seeds(seed))
+        return rows[0].build(attached)
+
+    def _attached(self, request: Request, inputs: Sequence[torch.Tensor]) -> Any:
+        outputs, used = self._outputs(request)
+        tensors = outputs.tensors
+        if used:
+            # A tensor that no sample used must stay out of the graph, as must a constant output.
+            chosen = [at for at, flag in enumerate(outputs.differentiable) if flag]
+            specs, values = [outputs.specs[at] for at in chosen], [tensors[at] for at in chosen]
+            stage = Stage(self.client, request, [*used.values()], specs, (), outputs.divisor)
+            attached = attach(lambda *_: (stage, values), [inputs[at] for at in used])
+            for at, tensor in zip(chosen, attached, strict=True):
+                tensors[at] = tensor
+        return outputs.build(tensors)
+
+    def _outputs(self, request: Request) -> tuple[Outputs, dict[int, TensorSpec]]:
+        """The outputs, and the trainable specs that they may depend on, by position among those."""
+        call, results = self.call, request.exchange.results
+        outputs = outputs_of(request, self.client.pool)
+        specs = enumerate(map(call.specs.__getitem__, call.trainable))
+        if not any(outputs.differentiable):
+            used = {}
+        elif request.purpose.mode is Mode.VALUE_AND_GRADIENT:
+            used = {at: spec for at, spec in specs if results.has(spec)}
+        else:
+            unreached = set(call.plan.computed) - results.reached
+            used = {at: spec for at, spec in specs if spec.key not in unreached}
+        if call.trainable and not used and any(map(is_inexact, outputs.tensors)):
+            _warn_that_nothing_trains(call)
+        return outputs, used
 
 
-def result_of(client: Client, request: Request, inputs: Sequence[torch.Tensor]) -> Any:
-    """`inputs` has a tensor for each of the call's trainable specs."""
-    outputs = outputs_of(request, client.pool)
-    tensors, used = outputs.tensors, _used(request, outputs)
-    if any(used):
-        # A tensor that no sample has used must stay out of the graph, as must a constant output.
-        chosen = [at for at, flag in enumerate(outputs.differentiable) if flag]
-        specs = [outputs.specs[at] for at in chosen]
-        stage = Stage(client, request, [*filter(None, used)], specs, (), outputs.divisor)
-        sources = [tensor for tensor, spec in zip(inputs, used, strict=True) if spec]
-        attached = attach(lambda *_: (stage, [tensors[at] for at in chosen]), sources)
-        for at, tensor in zip(chosen, attached, strict=True):
-            tensors[at] = tensor
-    return outputs.build(tensors)
+def _warn_that_nothing_trains(call: Call) -> None:
+    remedy = 'grad="returned"' if call.options.kind == LOSS else "a vjp as grad"
+    user_warnings.warn(
+        f"no result of {call.name} depends on an input that requires grad, so nothing will "
+        "train through it. The likely cause is .detach(), .item(), torch.tensor() or NumPy "
+        f"inside it. If it cannot use autograd, pass {remedy} or FiniteDifferences()."
+    )
 
 
-def under_transforms(
-    client: Client, call: Call, history: History, seed: int, values: list[Any]
-) -> Any:
-    """Only inside the Function are torch.func's tensors plain, so the request runs there."""
-    if call.options.skip and call.options.kind != TASK:
-        raise ValueError('on_error="skip" does not work under torch.func; use "raise" there.')
-    found: list[Outputs] = []
-
-    def run(seed: int, tensors: Tensors) -> tuple[Stage, Tensors]:
-        plain = [
-            value if each is None else each for value, each in zip(values, tensors, strict=True)
-        ]
-        if found and call.options.kind == TASK:
-            raise ValueError("vmap cannot stack a task's plain data. Use fleet.layer under vmap.")
-        if found and call.options.has_aux:
-            raise ValueError("vmap cannot stack aux. Return it among the outputs of a layer.")
-        request = first_request(call, history, seed, plain)
-        client.run(request)
-        found.append(outputs := outputs_of(request, client.pool))
-        _used(request, outputs)
-        specs: list[TensorSpec | None] = [None] * len(values)
-        for at in call.trainable:
-            specs[at] = call.specs[at]
-        return Stage(client, request, specs, outputs.specs, (), outputs.divisor), outputs.tensors
-
-    tensors = [value if isinstance(value, torch.Tensor) else None for value in values]
-    attached = attach(run, tensors, _seeds(seed))
-    return found[0].build(attached)
-
-
-def _used(request: Request, outputs: Outputs) -> list[TensorSpec | None]:
-    """The trainable specs, with None for those that the outputs are known not to depend on."""
-    call, results = request.call, request.results
-    specs = [call.specs[at] for at in call.trainable]
-    if not any(outputs.differentiable):
-        used: list[TensorSpec | None] = [None] * len(specs)
-    elif request.eager:
-        used = [spec if results.has(spec) else None for spec in specs]
-    else:
-        unreached = set(call.spec.computed) - results.reached
-        used = [None if spec.key in unreached else spec for spec in specs]
-    if specs and not any(used) and any(map(is_inexact, outputs.tensors)):
-        remedy = 'grad="returned"' if call.options.kind == LOSS else "a vjp as grad"
-        user_warnings.warn(
-            f"no result of {call.name} depends on an input that requires grad, so nothing will "
-            "train through it. The likely cause is .detach(), .item(), torch.tensor() or NumPy "
-            f"inside it. If it cannot use autograd, pass {remedy} or FiniteDifferences()."
-        )
-    return used
-
-
-def _seeds(seed: int) -> torch.Tensor:
+def _row_seeds(seed: int) -> torch.Tensor:
     """One for each row of the enclosing vmaps."""
     seeds, generator = torch.tensor(seed, device="cpu"), np.random.default_rng(seed)
     for each in torch_internals.active_transforms():

@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeAlias
 import torch
 
 from ...protocol.errors import FleetError
-from ...protocol.plans import AUTOGRAD, cotangent_key
+from ...protocol.plans import AUTOGRAD, Mode, cotangent_key
 from ..client.client import Client
 from ..client.request import Request
 from ..inputs.snapshot import Snapshot
@@ -35,7 +35,7 @@ class Stage(NamedTuple):
         With `keep`, this can be repeated. Only with `create` can the new stage be derived in turn.
         """
         client, first, order = self.client, self.first, len(self.cotangents) + 1
-        call, is_stored = first.call, first.eager and order == 1
+        call, is_stored = first.call, order == 1 and first.purpose.mode is Mode.VALUE_AND_GRADIENT
         if is_stored and not create:
             return self, self._weigh_stored(weights[0])
         if order > 1 and call.options.source != AUTOGRAD:
@@ -54,16 +54,15 @@ class Stage(NamedTuple):
         if is_stored:
             return following, self._weigh_stored(weights[0])
         client.check_open()
-        snapshots, wanted = [*first.snapshots, *cotangents], list(filter(None, self.inputs))
-        request = Request(call, first.history, first.seed, snapshots, wanted, first, keep)
+        request = first.derivative(cotangents, list(filter(None, self.inputs)), keep)
         client.run(request)
-        if request.results.redone:
-            compare_reruns(first, request.results)
-        return following, request.results.tensors(self.inputs)
+        if request.exchange.results.redone:
+            compare_reruns(first, request.exchange.results)
+        return following, request.exchange.results.tensors(self.inputs)
 
     def _weigh_stored(self, weights: torch.Tensor) -> Tensors:
         """A loss's gradients came with its values, for a cotangent of 1."""
-        results, skipped = self.first.results, self.first.skipped
+        results, skipped = self.first.exchange.results, self.first.skipped
         if weights.is_cpu:
             return results.tensors(self.inputs, weights.numpy(force=True))
         # Reading the weights here would make the host wait for the GPU.

@@ -8,12 +8,12 @@ import time
 import weakref
 from collections.abc import Callable, Hashable
 from concurrent.futures import CancelledError
-from typing import Any, Protocol
+from typing import Protocol
 
 from ...protocol.errors import FleetError, SampleError
 from ...protocol.machine.threads import JobThread
-from ...protocol.messages import Chunk
-from ...protocol.plans import TASK
+from ...protocol.messages import ChunkMessage
+from ...protocol.plans import COMPARE, TASK
 from ..inputs import user_warnings
 from ..inputs.buffer_pool import BufferPool
 from ..inputs.parts import Store
@@ -21,6 +21,7 @@ from .history import History, keep_latest
 from .reports import progress
 from .reports.statistics import Statistics
 from .request import Request
+from .results import Results
 
 _REMEMBERED_FUNCTIONS = 16
 _ONLY_IN_BACKWARD = (
@@ -46,7 +47,10 @@ class Driver(Protocol):
 
 
 class Client:
-    """It closes when neither a fleet nor a graph refers to it any more, and at exit."""
+    """A running fleet, behind its calls.
+
+    It closes when neither a fleet nor a graph refers to it any more, and at exit.
+    """
 
     def __init__(self, driver: Driver, retries: int) -> None:
         self.store, self.statistics, self.pool = driver.store, driver.statistics, driver.pool
@@ -61,7 +65,10 @@ class Client:
         return self._driver.workers if self.close.alive else 0
 
     def history_for(self, code: Hashable, warned: bool = False) -> History:
-        """It goes on from the latest of the same code; with `warned`, in its warnings too."""
+        """Returns a new history, copied from the last one that had the same function.
+
+        With `warned`, it does not repeat that one's warnings.
+        """
         latest = self._histories.get(code)
         history = latest.copy(warned) if latest else History()
         keep_latest(self._histories, code, history, _REMEMBERED_FUNCTIONS)
@@ -86,7 +93,7 @@ class Client:
             self._start(request)
 
     def cancel(self, request: Request) -> None:
-        if not request.done and request.settle(CancelledError()):
+        if not request.ending.done and request.ending.settle(CancelledError()):
             self._driver.take(request)
 
     def run(self, request: Request) -> None:
@@ -102,7 +109,7 @@ class Client:
     def wait(self, request: Request, timeout: float | None) -> None:
         # Even if it has ended: its results lie in memory that the parent uses again.
         self.check_process()
-        if request.done:
+        if request.ending.done:
             return
         began = time.perf_counter()
         try:
@@ -119,36 +126,34 @@ class Client:
 
     def conclude(self, request: Request) -> None:
         """Tells the user what a request that has ended warned of, skipped or failed with."""
-        if (results := getattr(request, "results", None)) and results.warnings:
-            user_warnings.relay(results.warnings)
-        if results and results.logs:
-            logs, results.logs = results.logs, []
-            _relay_logs(logs)
-        if request.error:
+        if request.is_prepared:
+            _relay_output(request.exchange.results)
+        if error := request.ending.error:
             # The request holds its error, and a raised one would hold the request.
-            raise _with_sample(copy.copy(request.error), request) from request.error.__cause__
-        if request.pieces > 1:
-            request.results.join_pieces(list(request.skipped))
+            raise _with_sample(copy.copy(error), request) from error.__cause__
+        if request.exchange.plan.request.pieces > 1:
+            request.exchange.results.join_pieces(list(request.skipped))
         if request.skipped:
             self._report_skipped(request)
         if request.call.options.vectorize:
             self.statistics.note_vectorized()
-            request.review_groups()
+            _review_groups(request)
 
     def _start(self, request: Request) -> None:
-        request.prepare(self.store, self.pool, self._retries, self._driver.workers)
+        request.prepare(self.pool, self._retries, self._driver.workers)
         self._driver.take(request)
 
     def _start_late(self, request: Request) -> None:
         try:
             self._start(request)
         except Exception as error:
-            request.settle(error)
+            request.ending.settle(error)
 
     def _report_skipped(self, request: Request) -> None:
         indices, count = sorted(request.skipped), request.call.count
         first, options = request.skipped[indices[0]], request.call.options
-        if len(indices) + len(request.omitted) == count and request.offset is None:
+        omitted = request.first.skipped if request.first else ()
+        if len(indices) + len(omitted) == count and request.offset is None:
             text = f"every sample failed, so none is left. The first: {first}"
             raise _with_sample(type(first)(text, first.index), request)
         for error in request.skipped.values() if options.kind == TASK else ():
@@ -158,10 +163,10 @@ class Client:
         listed = ", ".join(str(request.skipped[index].index) for index in indices[:20])
         listed += ", ..." * (len(indices) > 20)
         self.statistics.count(skipped=len(indices))
-        lost = _ONLY_IN_BACKWARD if request.order else ""
+        lost = _ONLY_IN_BACKWARD if request.purpose.order else ""
         # The total also makes each text a new one, which Python's filters would not hide.
         request.history.warned.warn_ever_less(
-            f"skipped at order {request.order}",
+            f"skipped at order {request.purpose.order}",
             f"skipped {len(indices)} of {count} samples ({listed}){lost}: {first}\n"
             f"This fleet has skipped {self.statistics.stats()['skipped']:,} so far. This warning "
             "grows rarer, but fleet.stats() counts every skip.",
@@ -171,12 +176,14 @@ class Client:
 def _with_sample(error: BaseException, request: Request) -> BaseException:
     if isinstance(error, SampleError):
         index = error.index - (request.offset or 0)
-        error.error_type = request.results.error_types.get(index)
-        error._replay = functools.partial(_replay, request.alone(index), error.index)
+        error.error_type = request.exchange.results.error_types.get(index)
+        error._replay = functools.partial(
+            _replay, request.exchange.message_for_replay(index), error.index
+        )
     return error
 
 
-def _replay(chunk: Chunk, index: int) -> None:
+def _replay(chunk: ChunkMessage, index: int) -> None:
     from .inline import run_alone
 
     if (error := run_alone(chunk)) is not None:
@@ -187,11 +194,36 @@ def _replay(chunk: Chunk, index: int) -> None:
     )
 
 
-def _relay_logs(groups: list[tuple[int, list[dict[str, Any]]]]) -> None:
-    for _, records in sorted(groups, key=lambda group: group[0]):
-        for record in map(logging.makeLogRecord, records):
-            if (logger := logging.getLogger(record.name)).isEnabledFor(record.levelno):
-                logger.handle(record)
+def _relay_output(results: Results) -> None:
+    """Gives what fn has warned and logged to the trainer's filters and handlers."""
+    if results.warnings:
+        user_warnings.relay(results.warnings)
+    if results.logs:
+        groups, results.logs = results.logs, []
+        for _, records in sorted(groups, key=lambda group: group[0]):
+            for record in map(logging.makeLogRecord, records):
+                if (logger := logging.getLogger(record.name)).isEnabledFor(record.levelno):
+                    logger.handle(record)
+
+
+def _review_groups(request: Request) -> None:
+    """Learns from a request that has succeeded under `vectorize`, and warns if that has ended."""
+    call, history, exchange = request.call, request.history, request.exchange
+    assert history.vectorizing
+    if request.grouping.how:
+        compared = {bool(call.trainable)} if request.grouping.how == COMPARE else set()
+        history.vectorizing = history.vectorizing.after(
+            exchange.results.tallies,
+            compared,
+            call.options.timeout,
+            exchange.last_crash,
+            len(exchange.failures),
+        )
+    if cause := history.vectorizing.cause:
+        history.warned.warn(
+            "vectorize",
+            f"{call.name} cannot be vectorized, so its samples run one at a time: {cause}",
+        )
 
 
 def _close(pid: int, steps: list[Callable[[], object]]) -> None:

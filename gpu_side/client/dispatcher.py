@@ -14,13 +14,14 @@ from ...protocol.codec import Array
 from ...protocol.errors import FleetError, ProtocolError
 from ...protocol.messages import Awaited, Begun, Cancel, Drop, Refused, Reply, Roster
 from ..inputs.parts import Store
+from .exchange import Lease
 from .links.transport import Event, Heard, Left, Transport
 from .reports.progress import Stalls
 from .reports.statistics import LOCAL, Statistics
 from .reports.timeline import Slice
-from .request import Lease, Request
+from .request import Request
 from .sample_errors import error_for, no_room
-from .scheduler import Abort, Chunk, Finish, Scheduler, Send
+from .scheduler import Assignment, Finish, RequestState, Retry, Scheduler, Send
 
 log = logging.getLogger("lossfleet")
 
@@ -45,7 +46,7 @@ class Dispatcher:
     ) -> None:
         self._transport, self._store, self._dropped = transport, store, dropped
         self._statistics, self._scheduler = statistics, Scheduler(store.ids)
-        self._requests: set[Request] = set()
+        self._requests: dict[RequestState, Request] = {}
         self._stalls = Stalls()
         self._nodes: dict[int, _Node] = {}
         self._addresses: dict[int, str | None] = {}  # of nodes that have left too
@@ -58,13 +59,15 @@ class Dispatcher:
 
     def take(self, request: Request) -> None:
         """Starts a request, or abandons one that has been settled."""
-        if not request.done:
-            self._requests.add(request)
-            request.most = max(1, self._transport.chunk_bytes // max(1, request.unit_bytes))
-            self._scheduler.submitted(request, request.follows, time.perf_counter())
-        elif request in self._requests:
-            self._requests.remove(request)
-            self._scheduler.cancelled(request, time.perf_counter())
+        if not request.ending.done:
+            exchange, state = request.exchange, request.exchange.state
+            self._requests[state] = request
+            unit_bytes = max(1, exchange.input_bytes // state.units)
+            state.most = max(1, self._transport.chunk_bytes // unit_bytes)
+            self._scheduler.submitted(state, exchange.graph_locations, time.perf_counter())
+        elif request.is_prepared and request.exchange.state in self._requests:
+            del self._requests[request.exchange.state]
+            self._scheduler.cancelled(request.exchange.state, time.perf_counter())
         self._obey()
 
     def handle(self, events: Iterable[Event]) -> None:
@@ -74,16 +77,15 @@ class Dispatcher:
             elif type(event) is Left:
                 self._on_left(*event)
             else:
-                for request in list(self._requests):
-                    request.settle(event[0])  # type: ignore[arg-type]
-                    self.take(request)
+                for request in list(self._requests.values()):
+                    self._fail(request, event[0])  # type: ignore[arg-type]
             self._obey()
 
     def tick(self, now: float, patient: bool = True) -> None:
         waiting = bool(self._requests) and not self._scheduler.workers
         self.handle(self._transport.tick(now, waiting))
         # Those whose cancelling a second Ctrl-C cut short.
-        for request in [request for request in self._requests if request.done]:
+        for request in [each for each in self._requests.values() if each.ending.done]:
             self.take(request)
         self._scheduler.time_passed(time.perf_counter())
         self._obey()
@@ -109,8 +111,13 @@ class Dispatcher:
 
     def _end_requests(self, error: FleetError | None) -> None:
         while self._requests:
-            self._requests.pop().settle(error)
+            _, request = self._requests.popitem()
+            request.ending.settle(error)
         self._scheduler = Scheduler(self._store.ids)
+
+    def _fail(self, request: Request, error: FleetError) -> None:
+        request.ending.settle(error)
+        self.take(request)
 
     def _on_message(self, number: int, message: Any, address: str | None) -> None:
         kind, now = type(message), time.perf_counter()
@@ -120,16 +127,15 @@ class Dispatcher:
         node = self._nodes[number]
         # A cancelled chunk may still be answered.
         if kind is not Drop and (chunk := self._scheduler.nodes[number].flights.get(message.id)):
-            request: Any = chunk.request
+            request = self._requests[chunk.request]
             if kind is Reply:
-                self._on_reply(node, chunk, message, now)
+                self._on_reply(node, request, chunk, message, now)
             elif kind is Begun:
                 self._scheduler.chunk_begun(chunk, now)
             elif kind is Awaited:
                 self._stalls.hear(message, request, address or LOCAL)
             elif kind is Refused:
-                request.settle(no_room(message, request, address or LOCAL))
-                self.take(request)
+                self._fail(request, no_room(message, request, address or LOCAL))
         for released in message.ids if kind is Drop else getattr(message, "released", ()):
             node.parts.pop(released, None)
             if released not in self._scheduler.nodes[number].flights:
@@ -158,17 +164,20 @@ class Dispatcher:
     def _abandon(self, node: _Node) -> None:
         node.counts["workers"] = 0
         self._abandoned += [
-            block for each in node.leases.values() for block in each[1:3] if block is not None
+            block
+            for lease in node.leases.values()
+            for block in (lease.results, lease.sum)
+            if block is not None
         ]
 
-    def _on_reply(self, node: _Node, chunk: Chunk, reply: Reply, now: float) -> None:
-        request: Any = chunk.request
+    def _on_reply(
+        self, node: _Node, request: Request, chunk: Assignment, reply: Reply, now: float
+    ) -> None:
         try:
-            failure, size = request.accept(chunk, reply, node.leases[chunk.id])
+            failure, size = request.exchange.accept(chunk, reply, node.leases[chunk.id])
         except Exception as error:
             text = f"a reply from node {node.address or LOCAL} cannot be used: {error}"
-            request.settle(ProtocolError(text))
-            self.take(request)
+            self._fail(request, ProtocolError(text))
             return
         self._scheduler.chunk_done(chunk, (reply.ran, reply.seconds, reply.squares), failure, now)
         counts = node.counts
@@ -186,7 +195,7 @@ class Dispatcher:
             details = {
                 "start": start,
                 "stop": stop,
-                "order": request.order,
+                "order": request.purpose.order,
                 "samples": stop - start,
             }
             tracks = f"node {node.address or LOCAL}", f"worker {worker}"
@@ -198,44 +207,44 @@ class Dispatcher:
         instructions = self._scheduler.instructions
         while instructions:
             instruction = instructions.popleft()
-            subject: Any = instruction[0]
-            if type(instruction) is Send:
-                self._send(subject, subject.request)
-            elif type(instruction) is Finish:
-                self._finish(subject)
-            elif type(instruction) is not Abort:
-                self._note_retry(subject, subject.start, subject.stop, instruction[-1])  # type: ignore[arg-type]
-            elif subject.id in self._nodes[subject.node].leases:
-                self._transport.send(subject.node, Cancel(subject.id))
+            if isinstance(instruction, Finish):
+                self._finish(instruction.request)
+                continue
+            chunk = instruction.chunk
+            if isinstance(instruction, Send):
+                self._send(chunk)
+            elif isinstance(instruction, Retry):
+                self._note_retry(chunk, chunk.start, chunk.stop, instruction.cause)
+            elif chunk.id in self._nodes[chunk.node].leases:
+                self._transport.send(chunk.node, Cancel(chunk.id))
 
-    def _send(self, chunk: Chunk, request: Request) -> None:
-        if request.over:
+    def _send(self, chunk: Assignment) -> None:
+        if chunk.request.over:
             return
-        node = self._nodes[chunk.node]
+        node, request = self._nodes[chunk.node], self._requests[chunk.request]
+        exchange = request.exchange
         self._collect_drops()
-        parts = {key: part.array for key, part in request.parts.items() if key not in node.parts}
+        parts = {key: part.array for key, part in exchange.parts.items() if key not in node.parts}
         try:
-            message, lease = request.message(
+            message, lease = exchange.message(
                 chunk, parts, node.drops, bool(self._statistics.timelines)
             )
         except Exception as error:
-            request.settle(
-                FleetError(f"a chunk of {request.call.name} could not be sent: {error!r}")
-            )
-            self.take(request)
+            text = f"a chunk of {request.call.name} could not be sent: {error!r}"
+            self._fail(request, FleetError(text))
             return
-        node.counts["bytes_sent"] += sum(map(len, [*lease.inputs, *parts.values()]))
+        node.counts["bytes_sent"] += lease.input_bytes + sum(map(len, parts.values()))
         node.parts.update(parts if self._store.arena else dict.fromkeys(parts))
         node.leases[chunk.id], node.drops, node.drops_are_old = lease, [], False
         self._transport.send(chunk.node, message)
 
-    def _finish(self, request: Request) -> None:
-        self._requests.remove(request)
-        for failure in sorted(request.failures, reverse=True):
+    def _finish(self, state: RequestState) -> None:
+        request = self._requests.pop(state)
+        for failure in sorted(request.exchange.failures, reverse=True):
             error = error_for(failure, request, self._addresses[failure.node])
-            request.skipped[failure.unit // request.pieces] = error
-        fatal = request.failure
-        request.settle(fatal and error_for(fatal, request, self._addresses[fatal.node]))
+            request.skipped[request.sample_of(failure.unit)] = error
+        fatal = state.failure
+        request.ending.settle(fatal and error_for(fatal, request, self._addresses[fatal.node]))
 
     def _collect_drops(self) -> None:
         while self._dropped:
@@ -244,9 +253,10 @@ class Dispatcher:
                 if part in node.parts:
                     node.drops.append(part)
 
-    def _note_retry(self, chunk: Chunk, start: int, stop: int, cause: str) -> None:
-        request: Any = chunk.request
+    def _note_retry(self, chunk: Assignment, start: int, stop: int, cause: str) -> None:
+        if (request := self._requests.get(chunk.request)) is None:
+            return
         address = self._addresses[chunk.node]
         self._statistics.node(address)["retries"] += 1
-        where = start // request.pieces, (stop - 1) // request.pieces, address or LOCAL
+        where = request.sample_of(start), request.sample_of(stop - 1), address or LOCAL
         log.warning("retrying samples %d to %d, lost on node %s: %s", *where, cause)

@@ -1,36 +1,40 @@
 """What one loss, layer or task remembers between its calls. No result depends on it."""
 
-from collections.abc import Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from ...protocol.plans import Form
-from ...protocol.trees import Tree
+from ..inputs.call import Call
 from ..inputs.parts import Part
 from ..inputs.user_warnings import Once
+from .planning import LayerOutput, Plan
 from .scheduler import Speed
 from .vectorizing import Vectorizing
 
 
 @dataclass
-class Precedent:
+class LastRequest:
     """What the last requests of one order and kind were like."""
 
-    speeds: dict[int, Speed] = field(default_factory=dict)
+    plans: tuple[Plan, ...] = ()  # the latest first
+    speeds: dict[int, Speed] = field(default_factory=dict)  # by node
     record_bytes: int = 0  # for each unit
-    description: Part | None = None
-    # A layer's inputs, and the tree and rows that its outputs had for those.
-    output: tuple[list[Form], Tree, list[Form]] = ([], None, [])
+    output: LayerOutput | None = None
 
-    def copy(self) -> "Precedent":
+    def copy(self) -> "LastRequest":
         speeds = {node: each.copy() for node, each in self.speeds.copy().items()}
-        return Precedent(speeds, self.record_bytes, self.description, self.output)
+        return replace(self, speeds=speeds)
+
+    def note_records(self, size: int, units: int) -> None:
+        """The room that the next chunk leaves for records shrinks slowly, and grows at once."""
+        self.record_bytes = max(size // units, self.record_bytes * 3 // 4)
 
 
 @dataclass
 class History:
-    precedents: dict[Hashable, Precedent] = field(default_factory=dict)
-    # The last calls' parts stay on the nodes, so only what changed travels again.
+    """The plans, speeds and parts of a function's last calls, and what they have warned of."""
+
+    # By order, by whether gradients were wanted, and by whether samples ran together.
+    requests: dict[tuple[int, bool, bool], LastRequest] = field(default_factory=dict)
     programs: dict[int, Part] = field(default_factory=dict)
     shared: list[Part] = field(default_factory=list)
     warned: Once = field(default_factory=Once)
@@ -38,9 +42,27 @@ class History:
     inherited: Vectorizing | None = None  # from the last loss or layer of the same code
 
     def copy(self, warned: bool) -> "History":
-        precedents = {key: each.copy() for key, each in self.precedents.copy().items()}
-        once, inherited = self.warned if warned else Once(), self.vectorizing
-        return History(precedents, self.programs.copy(), self.shared, once, None, inherited)
+        """The history for a new loss, layer or task of the same code.
+
+        With `warned`, the new one does not repeat this one's warnings.
+        """
+        return History(
+            requests={kind: each.copy() for kind, each in self.requests.copy().items()},
+            programs=self.programs.copy(),
+            shared=self.shared,
+            warned=self.warned if warned else Once(),
+            inherited=self.vectorizing,
+        )
+
+    def last_request(self, order: int, with_gradients: bool, together: bool) -> LastRequest:
+        kind = order, with_gradients, together
+        return self.requests.get(kind) or self.requests.setdefault(kind, LastRequest())
+
+    def hold_parts(self, call: Call, bundles: list[Part]) -> None:
+        """Keeps a call's parts on the nodes, so that only what has changed travels again."""
+        self.shared = bundles + call.keyword_parts
+        if call.program:
+            keep_latest(self.programs, call.program.id, call.program)
 
     def vectorizing_for(self, program: int | None) -> Vectorizing:
         if self.vectorizing is None:

@@ -2,7 +2,6 @@
 
 import collections
 import contextlib
-import dataclasses
 import os
 import threading
 import time
@@ -19,7 +18,7 @@ from ...loss_workers.node.service import Service
 from ...protocol import seeding, tickets, torch_internals
 from ...protocol.machine import system
 from ...protocol.machine.memory import NODE, Arena
-from ...protocol.messages import Cancel, Chunk, Drop, Message, Reply, Roster
+from ...protocol.messages import Cancel, ChunkMessage, Drop, Message, Reply, Roster
 from ...protocol.tickets import Board, Report, Ticket
 from ..inputs.buffer_pool import BufferPool
 from ..inputs.handles import Handle
@@ -86,7 +85,7 @@ class _InPlace:
         self._service.tick(now, patient=False)
         return self.events()
 
-    def send(self, node: int, message: Chunk | Drop | Cancel) -> None:
+    def send(self, node: int, message: ChunkMessage | Drop | Cancel) -> None:
         self._service.receive(self._trainer, message, b"", time.monotonic())
 
     def close(self) -> None:
@@ -106,15 +105,15 @@ class Inline:
         self._running, self._closed, self._pid = False, False, 0
 
     def take(self, request: Request) -> None:
-        if request.done:
+        if request.ending.done:
             return
         with self._turn(), _like_a_worker(self._transport.worker.process, self._threads):
             self._dispatcher.take(request)
             self._dispatcher.handle(self._transport.events())
             errors = self._transport.worker.evaluator.errors
-            if errors and request.error:
+            if errors and request.ending.error:
                 # So that a post-mortem debugger can reach fn's own frames.
-                request.error.__cause__ = errors[-1]
+                request.ending.error.__cause__ = errors[-1]
             errors.clear()
 
     def close(self) -> None:
@@ -163,11 +162,11 @@ class Inline:
             self._dispatcher.close(None)
 
 
-def run_alone(message: Chunk) -> BaseException | None:
+def run_alone(message: ChunkMessage) -> BaseException | None:
     """Runs a chunk on a node of its own, in this process. Returns what a sample raised."""
     transport = _InPlace(0)
     # A node empties the message that it gets.
-    message = dataclasses.replace(message, inputs=[*message.inputs], parts={**message.parts})
+    message = message._replace(inputs=[*message.inputs], parts={**message.parts})
     with _TURN, _like_a_worker(transport.worker.process, 1), contextlib.closing(transport):
         transport.send(0, message)
         collections.deque(transport.events(), 0)

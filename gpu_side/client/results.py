@@ -13,7 +13,7 @@ from ...protocol import records, trees, work
 from ...protocol.codec import Array
 from ...protocol.errors import FleetError, ProtocolError
 from ...protocol.machine.copying import copy, of_rows
-from ...protocol.plans import RequestPlan
+from ...protocol.messages import UnitFailure
 from ...protocol.sums import Sum, SumTree
 from ...protocol.trees import Tree
 from ...protocol.work import (
@@ -30,9 +30,12 @@ from ..inputs import staging
 from ..inputs.buffer_pool import BufferPool
 from ..inputs.specs import ROWS, SHARED, TensorSpec
 from ..inputs.staging import Delivery
+from .planning import Plan
 
 
-class _Block(NamedTuple):
+class _ChunkRows(NamedTuple):
+    """The marks and rows of one chunk's units."""
+
     start: int
     stop: int
     marks: bytes  # none once pieces have been joined
@@ -40,16 +43,18 @@ class _Block(NamedTuple):
 
 
 class Results:
-    """`tree` orders the sums. `is_shared`: the replies lie in memory that is used again."""
+    """All that the workers have sent for one request.
 
-    def __init__(
-        self, spec: RequestPlan, tree: SumTree | None, pool: BufferPool, is_shared: bool
-    ) -> None:
-        self.spec, self._tree, self._pool = spec, tree, pool
+    With `is_shared`, the replies lie in memory that is used again.
+    """
+
+    def __init__(self, plan: Plan, pool: BufferPool, is_shared: bool) -> None:
+        self.plan, self._pool = plan.request, pool
+        # It fixes the order of the additions, where sums must agree bit for bit.
+        self._tree = SumTree(plan.node.block, plan.node.units) if plan.node.block else None
         self._owner = os.getpid() if is_shared else None
-        self._columns = {key: column for column, (key, _, _) in enumerate(spec.rows, 1)}
-        self._summed = {key: number for number, (key, _, _) in enumerate(spec.summed)}
-        self._blocks: list[_Block] = []
+        self._columns, self._summed = plan.row_columns, plan.sum_positions
+        self._blocks: list[_ChunkRows] = []
         self._total: Sum | None = None
         # From records, by unit.
         self.trees: dict[int, Tree] = {}
@@ -66,8 +71,8 @@ class Results:
         self.tallies: list[work.Tally] = []
         self.warnings: list[CaughtWarning] = []  # of failed chunks too, which they may explain
 
-    def add_records(self, block: Array, start: int, stop: int) -> list[list[Any]]:
-        """Returns the failures among them, as in a `Reply`."""
+    def add_records(self, block: Array, start: int, stop: int) -> list[UnitFailure]:
+        """Files a chunk's records. Returns the failures among them."""
         failures = []
         for unit, fields in records.read_all(block):
             if not start <= unit < stop:
@@ -79,7 +84,7 @@ class Results:
                     self.arrays[unit], self.attached[unit] = output.arrays, output.attached
                 elif name == work.AUX:
                     aux = AuxRecord(*value)
-                    self.aux[unit // self.spec.pieces] = AuxRecord(trees.read(aux.tree), aux.arrays)
+                    self.aux[unit // self.plan.pieces] = AuxRecord(trees.read(aux.tree), aux.arrays)
                 elif name == work.GRADIENTS:
                     self.arrays[unit] = value
                 elif name == work.SPARSE_GRADIENTS:
@@ -88,9 +93,9 @@ class Results:
                 elif name == work.REACHED:
                     self.reached.update(value)
                 elif name == work.REDONE:
-                    self.redone[unit // self.spec.pieces] = value
+                    self.redone[unit // self.plan.pieces] = value
                 elif name == work.DIFFERENCES:
-                    self.differences.append((unit // self.spec.pieces, Differences(*value)))
+                    self.differences.append((unit // self.plan.pieces, Differences(*value)))
                 elif name == work.BUFFERS:
                     self.buffers = list(map(ChangedBuffer._make, value))
                 elif name == work.LOGS:
@@ -101,14 +106,14 @@ class Results:
                     self.warnings += map(CaughtWarning._make, value)
                 else:
                     failure = FailureRecord(*value)
-                    self.error_types[unit // self.spec.pieces] = failure.error_type
-                    failures.append([unit, failure.how, failure.text])
+                    self.error_types[unit // self.plan.pieces] = failure.error_type
+                    failures.append(UnitFailure(unit, failure.how, failure.text))
         return failures
 
     def add_rows(self, block: Array, start: int, stop: int, layout: work.Rows) -> int:
         """Returns how many units have not been run to their end."""
         marks = block[: (stop - start) * layout.marks].tobytes()
-        bisect.insort(self._blocks, _Block(start, stop, marks, layout.views(block)))
+        bisect.insort(self._blocks, _ChunkRows(start, stop, marks, layout.views(block)))
         return stop - start - marks[:: layout.marks].count(DONE)
 
     def add_sum(self, total: Sum, start: int, stop: int) -> None:
@@ -127,12 +132,12 @@ class Results:
         """
         if not self._blocks[0].marks:
             return
-        pieces, count = self.spec.pieces, self._blocks[-1].stop // self.spec.pieces
+        pieces, count = self.plan.pieces, self._blocks[-1].stop // self.plan.pieces
         marks = np.frombuffer(self._marks, np.uint8).reshape(count, pieces, -1)
         marks = np.bitwise_or.reduce(marks, 1)
         marks[list(failed)] = 0
         rows = {}
-        for key, dtype, shape in self.spec.rows:
+        for key, dtype, shape in self.plan.rows:
             each = np.empty((count, pieces, *shape), dtype)
             self._fill_rows(key, None, each.reshape(count * pieces, *shape))
             rows[key] = each.sum(1)
@@ -142,7 +147,7 @@ class Results:
                 joined = arrays.setdefault(unit // pieces, {})
                 for key, array in self.arrays[unit].items():
                     joined[key] = np.asarray(joined.get(key, 0) + array)
-        blocks = [_Block(0, count, b"", rows)]
+        blocks = [_ChunkRows(0, count, b"", rows)]
         self._blocks, self._marks, self.arrays = blocks, marks.tobytes(), arrays
 
     def marks(self, key: str) -> bytes:
@@ -230,7 +235,7 @@ class Results:
         total, number = self._total, self._summed.get(key)
         if total is None or number is None or not total.present[number]:
             return None
-        _, dtype, shape = self.spec.summed[number]
+        _, dtype, shape = self.plan.summed[number]
         return np.ndarray(shape, dtype, total.data, total.edges[number])
 
     def _sparse_sum(self, spec: TensorSpec) -> torch.Tensor:

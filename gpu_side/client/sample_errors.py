@@ -25,12 +25,13 @@ def no_room(refused: Refused, request: Request, node: str) -> FleetError:
 
 def error_for(failure: Failure, request: Request, node: str | None) -> SampleError:
     """`node` is a remote one's address."""
-    index, name, options = failure.unit // request.pieces, request.call.name, request.call.options
+    index, name, options = request.sample_of(failure.unit), request.call.name, request.call.options
     index += request.offset or 0
     where = f" on node {node}" if node else ""
-    when = " in backward" if request.order else ""
+    when = " in backward" if request.purpose.order else ""
     sample, text = f"sample {index}", failure.text
-    times = f"{request.retries + 1} times" if request.retries else "once"
+    retries = request.exchange.plan.node.retries
+    times = f"{retries + 1} times" if retries else "once"
     skips = options.arguments["on_error"] == "skip"
     skip = "" if skips or options.kind == LAYER else ', or pass on_error="skip"'
     if node and WORKER_HAS in text:

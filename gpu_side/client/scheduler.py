@@ -8,7 +8,7 @@ is in flight or done. So without a fault, no sample runs twice.
 import copy
 import heapq
 import math
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
@@ -45,7 +45,9 @@ class Failure(NamedTuple):
 
 
 @dataclass(eq=False)
-class Request:
+class RequestState:
+    """What the scheduler knows of a request: its size, and which of its units are where."""
+
     units: int
     speeds: dict[int, Speed]  # by node; it outlives the request
     retries: int
@@ -55,16 +57,18 @@ class Request:
 
     queue: deque[tuple[int, int]] = field(default_factory=deque, init=False)
     queued: int = field(default=0, init=False)
-    flights: set["Chunk"] = field(default_factory=set, init=False)
-    losses: Counter[int] = field(default_factory=Counter, init=False)  # by a chunk's start
+    flights: set["Assignment"] = field(default_factory=set, init=False)
+    losses: dict[int, int] = field(default_factory=dict, init=False)  # by a chunk's start
     failure: Failure | None = field(default=None, init=False)
     over: bool = field(default=False, init=False)
 
 
 @dataclass(eq=False, slots=True)
-class Chunk:
+class Assignment:
+    """A chunk as the scheduler sees it: a range of a request's units, given to a node."""
+
     id: int
-    request: Request
+    request: RequestState
     node: int
     start: int
     stop: int
@@ -75,7 +79,7 @@ class Chunk:
     probe: bool = False
 
 
-class Home(NamedTuple):
+class GraphLocation(NamedTuple):
     """A chunk whose workers have kept their graphs."""
 
     id: int
@@ -85,22 +89,22 @@ class Home(NamedTuple):
 
 
 class Send(NamedTuple):
-    chunk: Chunk
+    chunk: Assignment
 
 
 class Abort(NamedTuple):
-    chunk: Chunk
+    chunk: Assignment
 
 
 class Retry(NamedTuple):
-    chunk: Chunk
+    chunk: Assignment
     cause: str
 
 
 class Finish(NamedTuple):
     """All its chunks are done, or it has a `failure`."""
 
-    request: Request
+    request: RequestState
 
 
 Instruction: TypeAlias = Send | Abort | Retry | Finish
@@ -109,7 +113,7 @@ Instruction: TypeAlias = Send | Abort | Retry | Finish
 @dataclass(eq=False)
 class _Node:
     workers: int
-    flights: dict[int, Chunk] = field(default_factory=dict)
+    flights: dict[int, Assignment] = field(default_factory=dict)
     busy_until: float = 0.0
 
     @property
@@ -124,16 +128,16 @@ class Scheduler:
         self.instructions: deque[Instruction] = deque()
         self.nodes: dict[int, _Node] = {}
         self._ids = ids
-        self._waiting: dict[Request, None] = {}
-        self._failing: dict[Request, float] = {}
+        self._waiting: dict[RequestState, None] = {}
+        self._failing: dict[RequestState, float] = {}
 
     @property
     def workers(self) -> int:
         return sum(node.workers for node in self.nodes.copy().values())
 
-    def submitted(self, request: Request, homes: list[Home], now: float) -> None:
+    def submitted(self, request: RequestState, homes: list[GraphLocation], now: float) -> None:
         """`homes` covers the request's units, or is empty."""
-        for follows, node, start, stop in homes or [Home(0, 0, 0, request.units)]:
+        for follows, node, start, stop in homes or [GraphLocation(0, 0, 0, request.units)]:
             if node in self.nodes and self.nodes[node].workers:
                 self._send(request, node, start, stop, now).follows = follows
             else:
@@ -145,7 +149,7 @@ class Scheduler:
             self._probe(request, now)
         self._hand_out(now)
 
-    def cancelled(self, request: Request, now: float) -> None:
+    def cancelled(self, request: RequestState, now: float) -> None:
         self._end(request)
         self._hand_out(now)
 
@@ -158,7 +162,7 @@ class Scheduler:
         for chunk in sorted(self.nodes.pop(node).flights.values(), key=lambda each: -each.start):
             request = chunk.request
             request.flights.discard(chunk)
-            request.losses[chunk.start] += 1
+            request.losses[chunk.start] = request.losses.get(chunk.start, 0) + 1
             if request.losses[chunk.start] > request.retries + _SPARE_LOSSES:
                 self._fail(request, Failure(chunk.start, GONE, cause, node), now)
             if not (request.over or request.failure):
@@ -167,12 +171,16 @@ class Scheduler:
             self._settle(request, now)
         self._hand_out(now)
 
-    def chunk_begun(self, chunk: Chunk, now: float) -> None:
+    def chunk_begun(self, chunk: Assignment, now: float) -> None:
         chunk.begun = True
         self._hand_out(now)
 
     def chunk_done(
-        self, chunk: Chunk, timing: tuple[int, float, float], failure: Failure | None, now: float
+        self,
+        chunk: Assignment,
+        timing: tuple[int, float, float],
+        failure: Failure | None,
+        now: float,
     ) -> None:
         """`timing` has the units that ran, their seconds, and the sum of the squares of those."""
         request = chunk.request
@@ -204,7 +212,7 @@ class Scheduler:
         for request in served:
             del self._waiting[request]
 
-    def _send_shares(self, request: Request, now: float) -> bool:
+    def _send_shares(self, request: RequestState, now: float) -> bool:
         """One chunk to each node that should have one now. Returns whether there was any."""
         unbegun: dict[int, list[float]] = {}
         for chunk in request.flights:
@@ -232,7 +240,7 @@ class Scheduler:
             chunk.begun = not request.queued
         return bool(sent)
 
-    def _shares(self, request: Request, now: float) -> dict[int, int]:
+    def _shares(self, request: RequestState, now: float) -> dict[int, int]:
         """How many of the queued units each node would run, if all were to end soonest."""
         nodes = {number: node for number, node in self.nodes.items() if node.workers}
         if len(nodes) < 2:
@@ -262,7 +270,7 @@ class Scheduler:
             left -= nodes[number].workers
         return shares
 
-    def _probe(self, request: Request, now: float) -> None:
+    def _probe(self, request: RequestState, now: float) -> None:
         for number, share in self._shares(request, now).items():
             speed = request.speeds.setdefault(number, Speed())
             speed.rested, speed.interval = (0, 2) if share else (speed.rested + 1, speed.interval)
@@ -270,32 +278,34 @@ class Scheduler:
                 speed.rested, speed.interval = 0, 4 * speed.interval
                 self._send(request, number, *_cut(request, 1), now).probe = True
 
-    def _send(self, request: Request, number: int, start: int, stop: int, now: float) -> Chunk:
+    def _send(
+        self, request: RequestState, number: int, start: int, stop: int, now: float
+    ) -> Assignment:
         node = self.nodes[number]
         seconds = _mean(request, number) * (stop - start) / node.workers
         node.busy_until = max(now, node.busy_until) + seconds
-        chunk = Chunk(next(self._ids), request, number, start, stop, now, seconds)
+        chunk = Assignment(next(self._ids), request, number, start, stop, now, seconds)
         node.flights[chunk.id] = chunk
         request.flights.add(chunk)
         self.instructions.append(Send(chunk))
         return chunk
 
-    def _land(self, chunk: Chunk) -> None:
+    def _land(self, chunk: Assignment) -> None:
         node = self.nodes[chunk.node]
         del node.flights[chunk.id]
         if not node.flights:
             node.busy_until = 0.0
 
-    def _enqueue(self, request: Request, start: int, stop: int, first: bool = False) -> None:
+    def _enqueue(self, request: RequestState, start: int, stop: int, first: bool = False) -> None:
         (request.queue.appendleft if first else request.queue.append)((start, stop))
         request.queued += stop - start
         self._waiting[request] = None
 
-    def _fail(self, request: Request, failure: Failure, now: float) -> None:
+    def _fail(self, request: RequestState, failure: Failure, now: float) -> None:
         request.failure, request.queued = min(failure, request.failure or failure), 0
         self._failing.setdefault(request, now + _PATIENCE)
 
-    def _settle(self, request: Request, now: float) -> None:
+    def _settle(self, request: RequestState, now: float) -> None:
         if failure := request.failure:
             earlier = any(chunk.start < failure.unit for chunk in request.flights)
             ended = not earlier or now >= self._failing.get(request, now)
@@ -305,7 +315,7 @@ class Scheduler:
             self._end(request)
             self.instructions.append(Finish(request))
 
-    def _end(self, request: Request) -> None:
+    def _end(self, request: RequestState) -> None:
         request.over, request.queued = True, 0
         self._waiting.pop(request, None)
         self._failing.pop(request, None)
@@ -316,12 +326,12 @@ class Scheduler:
                 self.instructions.append(Abort(chunk))
 
 
-def _mean(request: Request, node: int) -> float:
+def _mean(request: RequestState, node: int) -> float:
     speed = request.speeds.get(node)
     return speed.cost.mean if speed and speed.cost.weight else 0.0
 
 
-def _cut(request: Request, size: int) -> tuple[int, int]:
+def _cut(request: RequestState, size: int) -> tuple[int, int]:
     """Takes up to that many units from the queue; but at least one block."""
     start, end = request.queue.popleft()
     if request.block:

@@ -59,7 +59,7 @@ class Thread:
         self._inbox.append(request)
         self._wake()
         if self._ending:
-            request.settle(self._ending)
+            request.ending.settle(self._ending)
 
     def close(self) -> None:
         self._ending = self._ending or FleetError("the fleet was closed before the call had ended.")
@@ -111,7 +111,7 @@ class Thread:
 
     def _refuse_inbox(self, error: FleetError) -> None:
         while self._inbox:
-            self._inbox.popleft().settle(error)
+            self._inbox.popleft().ending.settle(error)
 
     def _trim(self, now: float) -> None:
         self.pool.trim(now)

@@ -33,7 +33,7 @@ def make_handle(store: Store, value: Any, factory: bool, initializer: bool = Fal
         tree,
         program.id if program else None,
         list(capture.handles),
-        snapshot.places,
+        snapshot.layout.places,
         bundles,
         factory,
         initializer,

@@ -16,9 +16,12 @@ from xxhash import xxh3_128
 from ...protocol import records
 from ...protocol.codec import LOCATED_BYTES, Array, Frame
 from ...protocol.machine.memory import Arena
+from ...protocol.messages import NOWHERE
 
 
 class Part:
+    """Bytes that never change, and the id that nodes know them by."""
+
     __slots__ = ("__del__", "__weakref__", "array", "id")
 
     def __init__(self, store: "Store", array: Array) -> None:
@@ -28,7 +31,10 @@ class Part:
 
 
 class Store:
-    """`arena` is the memory of a local node. `on_drop` is called from any thread, at any moment."""
+    """Makes a fleet's parts, and finds them again by their content.
+
+    `arena` is the memory of a local node. `on_drop` is called from any thread, at any moment.
+    """
 
     def __init__(self, arena: Arena | None, on_drop: Callable[[int], object]) -> None:
         self.arena, self.on_drop = arena, on_drop
@@ -37,13 +43,14 @@ class Store:
         self.ids = itertools.count(1)
         self._by_content: dict[bytes, weakref.ref[Part]] = {}
 
-    def allocate(self, size: int) -> Array:
-        if self.arena and size >= LOCATED_BYTES:
-            return self.arena.allocate(size)[0]
-        return np.empty(size, np.uint8)
+    def block(self, size: int) -> tuple[Array, int]:
+        """Bytes to fill, and their address for a local node."""
+        return self.arena.allocate(size) if self.arena else (np.empty(size, np.uint8), NOWHERE)
 
     def joined(self, pieces: list[Frame]) -> Array:
-        block = self.allocate(sum(map(len, pieces)))
+        size = sum(map(len, pieces))
+        # A message carries a copy of a small part, wherever that lies.
+        block = self.block(size)[0] if size >= LOCATED_BYTES else np.empty(size, np.uint8)
         records.lay_out(pieces, block)
         return block
 

@@ -1,16 +1,17 @@
 """The values of a call's inputs, or of some cotangents, as they were at one moment."""
 
-import itertools
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ...protocol import records
 from ...protocol.codec import Array, Frame, as_bytes
 from ...protocol.machine import copying
-from ...protocol.plans import Form, Place, Places
+from ...protocol.machine.memory import aligned
+from ...protocol.plans import Form, InputLayout, Place, Places
 from . import staging
+from .batch.items import Description
 from .parts import Part, Store
 from .specs import ROWS, SHARED, TensorSpec
 
@@ -18,14 +19,31 @@ from .specs import ROWS, SHARED, TensorSpec
 # sends its whole bundle, so a bundle ends once it has this size and this share of all the bytes.
 _BUNDLE_BYTES, _BUNDLE_SHARE = 64 << 10, 16
 _PADDING = [bytes(-size % 64) for size in range(64)]
+_NO_ITEMS = Description([], None, [])
+_OFFSET_BYTES = 8
+
+
+class _Fetched(NamedTuple):
+    """A snapshot's contents, which may still be on their way from a device."""
+
+    specs: Sequence[TensorSpec]
+    arrays: list[Array]
+    items: Sequence[Description]
+    lifetimes: Mapping[str, Hashable]
 
 
 class Snapshot:
-    """It is complete once `finish` has run, which waits if it is `in_transit` from a device.
+    """Private copies of some tensors, laid out as chunks carry them.
 
-    `items` has, for each sample, the fields of its `work.Item` but for the arrays. Shared tensors
-    with different `lifetimes` never share a bundle.
+    What belongs to single samples lies in one `block`: each tensor of rows, then the offsets of the
+    samples' records, then those. Shared tensors lie in `bundles`, and two with different
+    `lifetimes` never share one. All this exists once `finish` has run.
     """
+
+    layout: InputLayout
+    bundles: list[Part]
+    block: Array
+    address: int  # of the block in a local node's shared memory
 
     def __init__(
         self,
@@ -33,83 +51,94 @@ class Snapshot:
         count: int,
         specs: Sequence[TensorSpec],
         values: Sequence[Any],
-        items: Sequence[list[Any]] = (),
+        items: Sequence[Description] = (),
         lifetimes: Mapping[str, Hashable] = {},
     ) -> None:
-        self.row_forms: list[Form] = []
-        self.places: Places = {}
-        self.bundles: list[Part] = []
-        self.bytes = 0  # of rows and records
-        self._rows: list[Array] = []
-        self._records: tuple[Array, Array] | None = None  # their offsets, and their bytes
         self._store, self._count = store, count
+        # For all that has one slice a sample: where it starts in the block, and a slice's bytes.
+        self._slices: list[tuple[int, int]] = []
+        self._record_edges: list[int] = []  # where each sample's record starts, and the last ends
         arrays, self._waits = staging.fetch(values)
-        self._fetched: Any = specs, arrays, items, lifetimes
+        self._fetched: _Fetched | None = _Fetched(specs, arrays, items, lifetimes)
         if not self._waits:
             self.finish()
 
     @property
     def in_transit(self) -> bool:
+        """Whether `finish` has yet to wait for a device."""
         return self._fetched is not None
 
-    @property
-    def has_records(self) -> bool:
-        return self._records is not None
-
     def finish(self) -> None:
-        if self._fetched is None:
+        if (fetched := self._fetched) is None:
             return
         for wait in self._waits:
             wait()
-        specs, arrays, items, lifetimes = self._fetched
-        own: dict[int, dict[str, Array]] = {}
-        shared: dict[Hashable, dict[str, Array]] = {}
-        for (key, owner, *_), array in zip(specs, arrays, strict=True):
-            if owner == ROWS:
-                self._take_rows(key, array)
-            elif owner == SHARED:
-                shared.setdefault(lifetimes.get(key), {})[key] = array
+        rows: dict[str, Array] = {}
+        own: dict[int, dict[str, Array]] = {}  # by sample
+        shared: dict[Hashable, dict[str, Array]] = {}  # by lifetime
+        for spec, array in zip(fetched.specs, fetched.arrays, strict=True):
+            if spec.owner == ROWS:
+                rows[spec.key] = array
+            elif spec.owner == SHARED:
+                shared.setdefault(fetched.lifetimes.get(spec.key), {})[spec.key] = array
             else:
-                own.setdefault(owner, {})[key] = array
-        if own or items:
-            self._take_records(own, items)
-        if shared:
-            self._take_shared(list(shared.values()))
+                own.setdefault(spec.owner, {})[spec.key] = array
+        has_records = bool(own or fetched.items)
+        forms = self._fill_block(rows, self._pack(own, fetched.items) if has_records else None)
+        self.bundles = []
+        places = self._bundle(list(shared.values())) if shared else {}
+        self.layout = InputLayout(forms, has_records, places)
         self._fetched = None
 
-    def inputs(self, first: int, last: int) -> list[Array]:
-        """The bytes of those samples, as a chunk carries them."""
-        found = [rows[first:last].reshape(-1) for rows in self._rows]
-        if self._records:
-            offsets, block = self._records
-            found += offsets[first:last].view(np.uint8), block[offsets[first] : offsets[last]]
+    def spans(self, first: int, stop: int) -> list[tuple[int, int]]:
+        """The inputs of a chunk of those samples: each one's start in the block, and its size."""
+        found = [(at + first * size, (stop - first) * size) for at, size in self._slices]
+        if edges := self._record_edges:
+            found.append((edges[first], edges[stop] - edges[first]))
         return found
 
-    def _take_rows(self, key: str, array: Array) -> None:
-        block = self._store.allocate(array.nbytes)
-        copying.copy(np.ndarray(array.shape, array.dtype, block), array)
-        self.row_forms.append(Form(key, array.dtype.str, list(array.shape[1:])))
-        self._rows.append(block.reshape(self._count, len(block) // self._count))
-        self.bytes += len(block)
+    def _pack(
+        self, arrays: dict[int, dict[str, Array]], items: Sequence[Description]
+    ) -> list[list[Frame]]:
+        """The pieces of each sample's record, which is a `work.Item`."""
+        pack = records.Packer().pack
+        return [
+            pack([arrays.get(index, {}), item.trees, item.pickled, item.trainable])
+            for index, item in enumerate(items or [_NO_ITEMS] * self._count)
+        ]
 
-    def _take_records(self, own: dict[int, dict[str, Array]], items: Sequence[list[Any]]) -> None:
-        pack, pieces, sizes = records.Packer().pack, list[Frame](), [0]
-        for index, item in enumerate(items or itertools.repeat([[], None, []], self._count)):
-            record = pack([own.get(index, {}), *item])
-            pieces += record
-            sizes.append(sum(map(len, record)))
-        self._records = np.cumsum(sizes), self._store.joined(pieces)
-        self.bytes += len(self._records[1])
+    def _fill_block(self, rows: dict[str, Array], packed: list[list[Frame]] | None) -> list[Form]:
+        count, size = self._count, 0
+        for array in rows.values():
+            self._slices.append((size if array.size else 0, array.nbytes // count))
+            size += aligned(array.nbytes)
+        if packed:
+            self._slices.append((size, _OFFSET_BYTES))
+            size += aligned(count * _OFFSET_BYTES)
+            self._record_edges.append(size)
+            for pieces in packed:
+                size += sum(map(len, pieces))
+                self._record_edges.append(size)
+        self.block, self.address = self._store.block(size)
+        forms = []
+        for (key, array), (at, _) in zip(rows.items(), self._slices, strict=False):
+            copying.copy(np.ndarray(array.shape, array.dtype, self.block, at), array)
+            forms.append(Form(key, array.dtype.str, list(array.shape[1:])))
+        if packed:
+            offsets_at, _ = self._slices[-1]
+            np.ndarray(count, np.int64, self.block, offsets_at)[:] = self._record_edges[:-1]
+            every_piece = [piece for pieces in packed for piece in pieces]
+            records.lay_out(every_piece, self.block[self._record_edges[0] :])
+        return forms
 
-    def _take_shared(self, kinds: list[dict[str, Array]]) -> None:
-        total = sum(array.nbytes for arrays in kinds for array in arrays.values())
+    def _bundle(self, by_lifetime: list[dict[str, Array]]) -> Places:
+        total = sum(array.nbytes for arrays in by_lifetime for array in arrays.values())
         enough = max(_BUNDLE_BYTES, total // _BUNDLE_SHARE)
-        for arrays in kinds:
+        places = {}
+        for arrays in by_lifetime:
             pieces, size = list[Frame](), 0
             for key, array in sorted(arrays.items(), key=lambda pair: pair[1].nbytes < enough):
-                self.places[key] = Place(
-                    len(self.bundles), size, array.dtype.str, list(array.shape)
-                )
+                places[key] = Place(len(self.bundles), size, array.dtype.str, list(array.shape))
                 pieces += as_bytes(array), _PADDING[array.nbytes % 64]
                 size += array.nbytes + len(pieces[-1])
                 if size >= enough:
@@ -117,3 +146,4 @@ class Snapshot:
                     pieces, size = [], 0
             if pieces:
                 self.bundles.append(self._store.part(pieces))
+        return places

@@ -2,21 +2,23 @@
 
 import struct
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from ...protocol import messages, records
+from ...protocol import records
 from ...protocol.codec import Array
 from ...protocol.cost import Cost
 from ...protocol.errors import ProtocolError
 from ...protocol.machine.memory import Arena, Machine, SharedFile
-from ...protocol.messages import NOWHERE, Reply
-from ...protocol.sums import Sum, SumTree
+from ...protocol.messages import NOWHERE, ChunkMessage, GroupTime, Reply, read_node_plan
+from ...protocol.sums import Sum, SumPiece, SumTree
 from ...protocol.tickets import Manifest
 from ...protocol.work import OMITTED
 from .parts import Block, Part
 from .queues import Group, QueuedChunk, TrainerQueue
+
+_NOT_SHARED = "this node shares no memory with its trainers"
 
 
 class Memory(Machine):
@@ -31,8 +33,14 @@ class Memory(Machine):
         if address == NOWHERE:
             return Block(*self.arena.allocate(size))
         if not self.trainer:
-            raise ProtocolError("this node shares no memory with its trainers")
+            raise ProtocolError(_NOT_SHARED)
         return Block(self.trainer.window(address, size), address)
+
+    def trainers_places(self, numbers: list[int]) -> list[int]:
+        """Addresses and sizes that a trainer has given, which only a local one may do."""
+        if numbers and not self.trainer:
+            raise ProtocolError(_NOT_SHARED)
+        return numbers.copy()
 
     def share(self, array: Array) -> Block:
         """Copies the bytes to where workers see them, unless they are there."""
@@ -78,17 +86,20 @@ class HeldChunk(QueuedChunk):
     trainer: Trainer
 
     def __init__(
-        self, message: messages.Chunk, trainer: Trainer, route: bytes, memory: Memory, now: float
+        self, message: ChunkMessage, trainer: Trainer, route: bytes, memory: Memory, now: float
     ) -> None:
+        self.plan = plan = read_node_plan(message.plan)
         weight, seconds, squares = message.cost
         cost = Cost(weight, seconds, squares, provisional=not weight)
-        super().__init__(
-            trainer, message.request, message.start, message.stop, cost, message.retries
-        )
-        self.skip, self.summed, self.block = message.skip, bool(message.sum_edges), message.block
-        self.together = message.together
+        super().__init__(trainer, message.request, message.start, message.stop, cost, plan.retries)
+        self.skip, self.summed, self.block = plan.skip, bool(plan.sum_edges), plan.block
+        self.together = plan.together
         self.omit.update(unit for unit in message.omit if self.start <= unit < self.stop)
+        # The address and the size of each input. A remote trainer's are copied into blocks here.
+        self.input_places = memory.trainers_places(message.inputs_at)
         self.inputs = list(map(memory.share, message.inputs))
+        for block in self.inputs:
+            self.input_places += block.place
         # What has been copied into shared memory need not stay in its frames too.
         message.inputs.clear()
         message.parts.clear()
@@ -104,22 +115,21 @@ class HeldChunk(QueuedChunk):
         self._records: dict[HeldGroup, Array] = {}
         self._spilled: dict[HeldGroup, Array] = {}  # records that the block had no room for
         self._sums: dict[int, _PlacedSum] = {}  # by worker; or with blocks, by their start
-        self._tree = SumTree(self.block, message.units)
+        self._tree = SumTree(self.block, plan.units)
         self._total = self._new_sum(message.sum_at) if self.summed else None
 
     @property
     def skipped(self) -> int:
         """How many units are neither done nor omitted."""
-        width = self.message.marks
+        width = self.plan.marks
         return self._results.array[: (self.stop - self.start) * width : width].tobytes().count(0)
 
     def publish(self, parts: list[Part], number: int) -> None:
         """Writes the manifest. `number` is the chunk's on this node."""
         places = [each for part in parts for each in (part.id, *part.block.place)]
-        inputs = [each for block in self.inputs for each in block.place]
         span, results = (self.start, self.stop), self._results.place
         numbers = Manifest(
-            self.trainer.number, *span, results, self.message.body, inputs, places
+            self.trainer.number, *span, results, self.message.body, self.input_places, places
         ).pack()
         self.manifest = self._memory.block(NOWHERE, 8 * len(numbers))
         try:
@@ -162,7 +172,7 @@ class HeldChunk(QueuedChunk):
             found.sum.clear()
 
     def reply(self, released: list[int], now: float) -> Reply:
-        message, pieces = self.message, list[list[Any]]()
+        message, pieces = self.message, list[SumPiece]()
         if self._total and not self.has_failed:
             total = self._total.sum
             total.add([each.sum for each in self._sums.values() if each.sum is not total])
@@ -177,14 +187,16 @@ class HeldChunk(QueuedChunk):
             self._recorded - message.rows_size,
             [np.concatenate(list(self._spilled.values()))] if self._spilled else [],
             pieces,
-            list(map(list, self.failures)),
-            list(map(list, self.reruns)),
+            self.failures,
+            self.reruns,
             ran,
             seconds,
             squares,
             now - self.arrived,
             [
-                [group.worker, group.start, group.stop, group.began - now, group.ended - now]
+                GroupTime(
+                    group.worker, group.start, group.stop, group.began - now, group.ended - now
+                )
                 for group in (self.finished if message.trace else ())
             ],
             released,
@@ -196,14 +208,14 @@ class HeldChunk(QueuedChunk):
         del self._records, self._spilled, self._sums, self._tree, self._results
 
     def _new_sum(self, address: int) -> _PlacedSum:
-        edges = self.message.sum_edges
+        edges = self.plan.sum_edges
         block = self._memory.block(address, Sum.size(edges))
-        total = Sum(block.array, edges, self.message.sum_wide)
+        total = Sum(block.array, edges, self.plan.sum_wide)
         total.clear()
         return _PlacedSum(total, block.address)
 
     def _clear_marks(self, start: int, stop: int) -> None:
-        marks, width = self._results.array, self.message.marks
+        marks, width = self._results.array, self.plan.marks
         marks[(start - self.start) * width : (stop - self.start) * width] = 0
         for unit in self.omit:
             if start <= unit < stop:

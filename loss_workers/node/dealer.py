@@ -11,10 +11,10 @@ from collections import deque
 from collections.abc import Iterable, Sequence
 from typing import Generic, NamedTuple, cast
 
-from ...protocol.messages import OUTSIDE_SAMPLES
+from ...protocol.messages import OUTSIDE_SAMPLES, Rerun, UnitFailure
 from .blame import Deaths
 from .group_size import group_size
-from .queues import AnyChunk, GraphLocation, Group, QueuedChunk, Rerun, TrainerQueue, UnitFailure
+from .queues import AnyChunk, GraphLocation, Group, QueuedChunk, TrainerQueue
 
 # After a failure, earlier samples get this long to fail too: the plain loop would name the first.
 _PATIENCE = 0.25

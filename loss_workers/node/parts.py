@@ -23,6 +23,7 @@ class KeptChunk(NamedTuple):
     """What the node keeps of a forward chunk, for the derivatives that follow it."""
 
     inputs: list[Block]
+    input_places: list[int]
     graphs: list[GraphLocation]
 
 

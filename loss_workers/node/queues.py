@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from ...protocol.cost import Cost
+from ...protocol.messages import Rerun, UnitFailure
 from .blame import Deaths
 
 
@@ -28,22 +29,6 @@ class GraphLocation(NamedTuple):
     start: int
     stop: int
     worker: int
-
-
-class UnitFailure(NamedTuple):
-    """A failure that no worker lived to record."""
-
-    unit: int
-    how: str
-    cause: str
-
-
-class Rerun(NamedTuple):
-    """Units that run again, because their worker was lost."""
-
-    start: int
-    stop: int
-    cause: str
 
 
 @dataclass(eq=False)

@@ -18,7 +18,7 @@ import zmq
 from ...protocol import messages
 from ...protocol.errors import FleetError, ProtocolError
 from ...protocol.machine.memory import NODE, TRAINER, Arena, SharedFile
-from ...protocol.messages import Awaited, Chunk, Hello, Message, Roster
+from ...protocol.messages import Awaited, ChunkMessage, Hello, Message, Roster
 from ...protocol.network import addresses, sockets
 from ...protocol.network.addresses import Address
 from ...protocol.network.connection import LANES, SESSION_NAME_BYTES
@@ -172,7 +172,7 @@ class Node:
                 message = messages.decode(frames, self._memory.trainer)
             except MemoryError as error:
                 message = messages.decode(frames, hollow=True)
-                if not trainer or type(message) is not Chunk:
+                if not trainer or type(message) is not ChunkMessage:
                     raise
                 self._service.refuse(trainer, message, route, error)
                 return

@@ -85,7 +85,7 @@ class Service:
         self._drop_parts(trainer, list(trainer.parts))
 
     def receive(self, trainer: Trainer, message: Message, route: bytes, now: float) -> None:
-        if type(message) is messages.Chunk:
+        if type(message) is messages.ChunkMessage:
             self._on_chunk(trainer, message, route, now)
         elif type(message) is Drop:
             self._drop_parts(trainer, message.ids)
@@ -97,7 +97,7 @@ class Service:
         self._advance(now)
 
     def refuse(
-        self, trainer: Trainer, message: messages.Chunk, route: bytes, cause: object
+        self, trainer: Trainer, message: messages.ChunkMessage, route: bytes, cause: object
     ) -> None:
         """There is no room for something of that chunk's. Its call fails, and no other."""
         text = str(cause) or "out of memory"
@@ -118,7 +118,7 @@ class Service:
         self._reply(route, Refused(str(cause)))
 
     def _on_chunk(
-        self, trainer: Trainer, message: messages.Chunk, route: bytes, now: float
+        self, trainer: Trainer, message: messages.ChunkMessage, route: bytes, now: float
     ) -> None:
         self.counts["bytes_received"] += sum(map(len, [*message.inputs, *message.parts.values()]))
         try:
@@ -158,9 +158,10 @@ class Service:
             if not (kept := filed_under and filed_under.kept.get(message.follows)):
                 raise ProtocolError("a chunk follows one that this node does not have")
             chunk.inputs, graphs = kept.inputs + chunk.inputs, kept.graphs
+            chunk.input_places = kept.input_places + chunk.input_places
         chunk.publish([parts[part_id] for part_id in message.needs], next(self._numbers))
-        if message.timeout:
-            self.timeouts[chunk] = message.timeout
+        if chunk.plan.timeout:
+            self.timeouts[chunk] = chunk.plan.timeout
         self.dealer.add(chunk, graphs, now)
 
     def _drop_parts(self, trainer: Trainer, ids: list[int]) -> None:
@@ -281,7 +282,9 @@ class Service:
         message, trainer = chunk.message, chunk.trainer
         if message.graphs and not (message.follows or chunk.has_failed):
             graphs = sorted(GraphLocation(g.start, g.stop, g.worker) for g in chunk.finished)
-            trainer.parts[message.graphs].kept[message.id] = KeptChunk(chunk.inputs, graphs)
+            trainer.parts[message.graphs].kept[message.id] = KeptChunk(
+                chunk.inputs, chunk.input_places, graphs
+            )
         if chunk.skip and not chunk.has_failed:
             self.counts["skipped"] += chunk.skipped
         if not chunk.running:

@@ -1,6 +1,5 @@
 """Bad messages: the decoder succeeds or raises its own error, and a fleet outlives them."""
 
-import dataclasses
 import math
 import random
 import typing
@@ -17,17 +16,20 @@ from lossfleet.protocol import codec, messages, records, work
 from lossfleet.protocol.cost import Cost
 from lossfleet.protocol.errors import ProtocolError, VersionError
 from lossfleet.protocol.machine.memory import TRAINER, Arena
-from lossfleet.protocol.messages import CRASH, NOWHERE, RAISED, Begun, Chunk, Reply
+from lossfleet.protocol.messages import CRASH, NOWHERE, RAISED, Begun, ChunkMessage, Reply
 from lossfleet.protocol.network import sockets
 
 SMALL, LARGE = np.arange(9, dtype=np.uint8), np.ones(40_000, np.uint8)
 ROSTER = messages.Roster("name", 2, "3.11.0", "2.13.0", False, 0, {"busy": 1})
-CHUNK = Chunk(
-    id=1, request=2, start=4, stop=8, body=[3, 1 << 70, [[5]], 0], inputs=[SMALL, LARGE, SMALL[:0]],
-    needs=[3, 5], parts={3: SMALL}, drops=[4], marks=2, rows_size=128, results_size=4096,
-    results_at=NOWHERE, sum_at=NOWHERE, sum_edges=[0, 8, 12], sum_wide=1, cost=[4.0, 0.5, 0.1],
-    omit=[6], retries=2, skip=False, timeout=0.0, block=2, units=8, graphs=0, follows=0,
-    trace=False, more=True,
+PLAN = messages.NodePlan(
+    units=8, block=2, together=0, marks=2, sum_edges=[0, 8, 12], sum_wide=1, retries=2, skip=False,
+    timeout=0.0,
+)  # fmt: skip
+CHUNK = ChunkMessage(
+    id=1, request=2, plan=codec.pack(PLAN), start=4, stop=8, body=[3, 1 << 70, [[5]], 0],
+    inputs=[SMALL, LARGE, SMALL[:0]], inputs_at=[], needs=[3, 5], parts={3: SMALL}, drops=[4],
+    rows_size=128, results_size=4096, results_at=NOWHERE, sum_at=NOWHERE, cost=[4.0, 0.5, 0.1],
+    omit=[6], graphs=0, follows=0, trace=False, more=True,
 )  # fmt: skip
 REPLY = Reply(
     id=1, results=[LARGE], recorded=32, records=[SMALL], sum=[[0, SMALL]],
@@ -100,13 +102,13 @@ def test_mutated_message_is_read_or_refused(message):
 
 def test_mutated_chunk_in_shared_memory_is_read_or_refused():
     arena = Arena(TRAINER)
-    chunk = dataclasses.replace(CHUNK, inputs=[arena.allocate(5000)[0] for _ in range(4)])
+    chunk = CHUNK._replace(inputs=[arena.allocate(5000)[0] for _ in range(4)])
     seen = outcomes(lambda frames: messages.decode(frames, arena), messages.encode(chunk, arena))
-    assert seen == {ProtocolError, Chunk}
+    assert seen == {ProtocolError, ChunkMessage}
 
 
 def test_message_with_very_many_small_arrays_keeps_to_the_cap():
-    chunk = dataclasses.replace(CHUNK, parts=dict.fromkeys(range(30_000), SMALL))
+    chunk = CHUNK._replace(parts=dict.fromkeys(range(30_000), SMALL))
     frames = raw(messages.encode(chunk))
     assert max(map(len, frames)) <= codec.FRAME_BYTES
     assert raw(messages.encode(messages.decode(frames))) == frames
@@ -130,14 +132,12 @@ anything = st.recursive(
 @settings(max_examples=150)
 @given(st.sampled_from(VALID), st.data(), anything)
 def test_field_of_any_value_is_refused_or_of_its_declared_type(message, data, value):
-    field = data.draw(st.sampled_from(dataclasses.fields(message)))
+    field = data.draw(st.sampled_from(message._fields))
     try:
-        found = messages.decode(
-            messages.encode(dataclasses.replace(message, **{field.name: value}))
-        )
+        found = messages.decode(messages.encode(message._replace(**{field: value})))
     except ProtocolError:
         return
-    assert type(getattr(found, field.name)) is type(getattr(message, field.name))
+    assert type(getattr(found, field)) is type(getattr(message, field))
 
 
 @pytest.mark.parametrize(
@@ -158,8 +158,10 @@ def test_field_of_any_value_is_refused_or_of_its_declared_type(message, data, va
         (CHUNK, "rows_size", 7),
         (CHUNK, "needs", ["text"]),
         (CHUNK, "parts", {1: b"bytes"}),
-        (CHUNK, "block", -1),
-        (CHUNK, "timeout", math.nan),
+        (CHUNK, "inputs_at", [0.5, 8]),
+        (CHUNK, "plan", codec.pack(PLAN._replace(block=-1))),
+        (CHUNK, "plan", codec.pack(PLAN._replace(timeout=math.nan))),
+        (CHUNK, "plan", codec.pack(PLAN[:-1])),
         (CHUNK, "cost", [1.0, 0.0, 0.0]),
         (CHUNK, "cost", [1.0, math.nan, 0.0]),
         (CHUNK, "cost", [1.0, 1e-200, 0.0]),
@@ -168,14 +170,14 @@ def test_field_of_any_value_is_refused_or_of_its_declared_type(message, data, va
 )
 def test_value_out_of_range_is_refused(message, field, value):
     with pytest.raises(ProtocolError, match="out of range"):
-        messages.decode(messages.encode(dataclasses.replace(message, **{field: value})))
+        messages.decode(messages.encode(message._replace(**{field: value})))
 
 
 @settings(max_examples=300)
 @given(st.lists(st.floats(min_value=0) | st.floats(), min_size=3, max_size=3))
 def test_any_cost_that_is_accepted_can_size_a_group(cost):
     try:
-        chunk = messages.decode(messages.encode(dataclasses.replace(CHUNK, cost=cost)))
+        chunk = messages.decode(messages.encode(CHUNK._replace(cost=cost)))
     except ProtocolError:
         return
     assert 1 <= group_size(Cost(*chunk.cost), 100, 4) <= 25
@@ -235,7 +237,7 @@ def test_damaged_reply_is_dropped_with_its_cause_and_run_again(fleet, replace_re
 @pytest.mark.parametrize("name", DAMAGE)
 def test_damaged_chunk_is_refused_with_its_cause_and_sent_again(fleet, monkeypatch, caplog, name):
     def send(socket, message, *arguments, **keywords):
-        if not isinstance(message, Chunk):
+        if not isinstance(message, ChunkMessage):
             return real(socket, message, *arguments, **keywords)
         monkeypatch.undo()
         socket.send_multipart(damaged(message, name))
@@ -260,7 +262,7 @@ def again_before_the_next(replace_reply):
 
 
 def after_strangers(replace_reply):
-    stranger = dataclasses.replace(REPLY, id=10**9, released=[10**9])
+    stranger = REPLY._replace(id=10**9, released=[10**9])
     replace_reply(lambda reply: [stranger, Begun(10**9), messages.Drop([10**9]), reply])
 
 
@@ -323,12 +325,12 @@ def test_reply_with_wrong_contents_fails_its_call_alone(
     fleet, replace_reply, monkeypatch, change, cause
 ):
     def send(socket, message, *arguments, **keywords):
-        if isinstance(message, Chunk):
+        if isinstance(message, ChunkMessage):
             starts[message.id] = message.start
         return real(socket, message, *arguments, **keywords)
 
     def replacement(reply):
-        return [dataclasses.replace(reply, **change(reply, starts[reply.id]))]
+        return [reply._replace(**change(reply, starts[reply.id]))]
 
     real, starts = sockets.send, {}
     monkeypatch.setattr(sockets, "send", send)

@@ -8,7 +8,6 @@ import socket
 import subprocess
 import sys
 import threading
-from dataclasses import replace
 
 import pytest
 import zmq
@@ -63,7 +62,7 @@ def refusing():
 def stand_in(key_file, version=messages.VERSION, **fields):
     """The address of something that holds the key, and answers every message with a roster."""
     roster = messages.Roster(os.urandom(8).hex(), 1, platform.python_version(), "2", False, 0, {})
-    reply = bytearray(messages.encode(replace(roster, **fields))[0])
+    reply = bytearray(messages.encode(roster._replace(**fields))[0])
     reply[1] = version
     key, stop = keys.read(key_file), threading.Event()
 

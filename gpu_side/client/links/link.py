@@ -14,7 +14,7 @@ from ....protocol.messages import (
     Awaited,
     Begun,
     Cancel,
-    Chunk,
+    ChunkMessage,
     Drop,
     Hello,
     Message,
@@ -64,11 +64,11 @@ class Link:
         """A draining node does too, for as long as it holds a chunk."""
         return bool(self.roster and (self.roster.workers or self._lane_of))
 
-    def send(self, message: Chunk | Drop | Cancel) -> None:
+    def send(self, message: ChunkMessage | Drop | Cancel) -> None:
         lane = self._lanes[0]
         if type(message) is Cancel:
             lane = self._lane_of.pop(message.id, lane)
-        elif type(message) is Chunk:
+        elif type(message) is ChunkMessage:
             # One connection is encrypted by one thread. But a drop must not overtake its part.
             ordered = message.parts or message.drops or not self._key
             if not ordered and sum(map(len, message.inputs)) >= _WORTH_A_LANE:

@@ -23,7 +23,7 @@ from ....protocol.errors import FleetError, ProtocolError, describe_exit
 from ....protocol.machine import system
 from ....protocol.machine.memory import Arena
 from ....protocol.machine.stops import STOPPED, STOPPED_SECONDS, StopWatch
-from ....protocol.messages import Cancel, Chunk, Drop, Roster
+from ....protocol.messages import Cancel, ChunkMessage, Drop, Roster
 from .link import Link
 from .transport import Event, Heard, Left, Stranded
 
@@ -81,7 +81,7 @@ class LocalTransport:
             except FleetError as error:
                 yield Stranded(error)
 
-    def send(self, node: int, message: Chunk | Drop | Cancel) -> None:
+    def send(self, node: int, message: ChunkMessage | Drop | Cancel) -> None:
         if self._link:
             self._link.send(message)
 

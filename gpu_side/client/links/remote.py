@@ -14,7 +14,7 @@ from typing import Any
 import zmq
 
 from ....protocol.errors import ConnectError, ProtocolError, VersionError
-from ....protocol.messages import Cancel, Chunk, Drop, Roster
+from ....protocol.messages import Cancel, ChunkMessage, Drop, Roster
 from ....protocol.network import connection
 from ....protocol.network.addresses import Address
 from ....protocol.network.connection import LANES
@@ -101,7 +101,7 @@ class RemoteTransport:
                 self.settled.set()
             yield Stranded(error)
 
-    def send(self, node: int, message: Chunk | Drop | Cancel) -> None:
+    def send(self, node: int, message: ChunkMessage | Drop | Cancel) -> None:
         self._links[node].send(message)
 
     def disconnect(self) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from ....protocol.errors import FleetError
-from ....protocol.messages import Cancel, Chunk, Drop, Message
+from ....protocol.messages import Cancel, ChunkMessage, Drop, Message
 
 
 class Heard(NamedTuple):
@@ -40,7 +40,7 @@ class Transport(Protocol):
     def tick(self, now: float, waiting: bool) -> Iterator[Event]:
         """Called several times a second. `waiting`: a call needs workers, and there is none."""
 
-    def send(self, node: int, message: Chunk | Drop | Cancel) -> None:
+    def send(self, node: int, message: ChunkMessage | Drop | Cancel) -> None:
         """If it cannot arrive, a Left follows."""
 
     def disconnect(self) -> None:

@@ -32,7 +32,7 @@ class Stalls:
         if seconds >= self._patience.get(name, STALLED_SECONDS):
             self._patience[name] = 2 * seconds
             what = _AWAITED.get(awaited.what, "a free worker").format(
-                awaited.unit // request.pieces
+                request.sample_of(awaited.unit)
             )
             log.warning("%s has waited %.0f seconds on node %s for %s", name, seconds, node, what)
 
@@ -41,11 +41,11 @@ def wait(request: Request, timeout: float | None) -> bool:
     """Whether the request ended in time."""
     now = time.monotonic()
     deadline = math.inf if timeout is None else now + timeout
-    if request.wait(min(deadline, request.began + QUIET_SECONDS) - now):
+    if request.ending.wait(min(deadline, request.began + QUIET_SECONDS) - now):
         return True
     wanted = os.environ.get("LOSSFLEET_PROGRESS", "").strip().lower() not in ("0", "false", "off")
     if time.monotonic() >= deadline or not (wanted and sys.stderr and sys.stderr.isatty()):
-        return request.wait(deadline - time.monotonic())
+        return request.ending.wait(deadline - time.monotonic())
 
     from rich.console import Console
     from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
@@ -59,8 +59,9 @@ def wait(request: Request, timeout: float | None) -> bool:
         redirect_stdout=False,
         redirect_stderr=False,
     ) as bar:
-        task = bar.add_task(f"lossfleet: {request.call.name}", total=request.units)
-        while not request.done and (left := deadline - time.monotonic()) > 0:
-            bar.update(task, completed=request.finished_units)
-            request.wait(min(left, 0.2))
-    return request.done
+        task = bar.add_task(f"lossfleet: {request.call.name}", total=request.call.count)
+        while not request.ending.done and (left := deadline - time.monotonic()) > 0:
+            if request.is_prepared:
+                bar.update(task, completed=request.sample_of(request.exchange.finished_units))
+            request.ending.wait(min(left, 0.2))
+    return request.ending.done

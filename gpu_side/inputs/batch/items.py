@@ -4,6 +4,7 @@ import builtins
 import io
 import pickle
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import cloudpickle
@@ -25,8 +26,17 @@ UNSIZED = trees.SCALARS - {str, bytes}
 _SHARED = (Handle, np.ufunc, torch.jit.ScriptFunction)
 
 
-class Modules:
-    """A module that several samples hold is shared: it travels once, and its gradients add up."""
+@dataclass(slots=True)
+class Description:
+    """One sample's share of the list arguments, as `work.Item` has it, but for the arrays."""
+
+    trees: list[Tree]
+    pickled: bytes | None
+    trainable: list[str]
+
+
+class ModuleHolders:
+    """Finds the modules that several samples hold: they travel once, and their gradients add."""
 
     def __init__(self, alone: bool) -> None:
         self.described_too_soon: set[int] = set()
@@ -42,10 +52,10 @@ class Modules:
         return self._alone or id(module) in self._shared
 
 
-class Item:
-    """One sample's share of the list arguments."""
+class Describer:
+    """Makes one sample's `Description`, and collects the `tensors` that it names."""
 
-    def __init__(self, capture: Capture, modules: Modules, index: int) -> None:
+    def __init__(self, capture: Capture, modules: ModuleHolders, index: int) -> None:
         self.tensors: dict[str, Any] = {}
         self.text_bytes = 0  # of its strings and bytes
         self._capture, self._modules, self._index = capture, modules, index
@@ -56,7 +66,7 @@ class Item:
         self._memo: dict[int, tuple[int, Any]] = {}  # the program's, by id
         self._last: Any = None
 
-    def describe(self, values: Sequence[Any], names: list[str]) -> list[Any]:
+    def describe(self, values: Sequence[Any], names: list[str]) -> Description:
         found = []
         for value, name in zip(values, names, strict=True):
             self._capture.blame = name
@@ -65,9 +75,9 @@ class Item:
             except Exception as error:
                 raise refusal(f"sample {self._index} of {name}", error) from error
         if not self._objects:
-            return [found, None]
+            return Description(found, None, [])
         try:
-            self._described = [found, self._pickle(self._objects)]
+            self._described = Description(found, self._pickle(self._objects), [])
         except Exception as error:
             culprit = self._last
             for value, name in zip(self._objects, self._names, strict=True):  # noqa: B007
@@ -85,7 +95,7 @@ class Item:
     def _relink(self, memo: dict[int, Any]) -> None:
         """An object that the program holds too is the program's, with this sample's own state."""
         self._memo = memo
-        self._described[1] = self._pickle(self._objects)
+        self._described.pickled = self._pickle(self._objects)
 
     def _text_or_leaf(self, value: Any) -> Tree:
         if type(value) is str or type(value) is bytes:
@@ -144,14 +154,16 @@ class Item:
     def _pickle(self, value: Any) -> bytes:
         file = io.BytesIO()
         pickler = _ItemPickler(file, protocol=5)
-        pickler.item = self
+        pickler.describer = self
         pickler.dump(value)
         return file.getvalue()
 
 
 class _ItemPickler(pickle.Pickler):
-    item: Item
+    """Pickles a sample's objects, with their tensors and shared objects left out."""
+
+    describer: Describer
     dispatch_table = cloudpickle.Pickler.dispatch_table
 
     def reducer_override(self, value: Any) -> Any:
-        return self.item.reduce(value) or NotImplemented
+        return self.describer.reduce(value) or NotImplemented

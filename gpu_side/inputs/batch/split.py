@@ -2,6 +2,7 @@
 
 import collections
 import math
+import operator
 from collections.abc import Iterable, Iterator, Sequence, Sized
 from typing import Any
 
@@ -16,11 +17,12 @@ from ....protocol.trees import DictNode, NamedTupleNode, Tree
 from ..code.capture import Capture, refusal
 from ..specs import dtype_for_fn, is_dense
 from . import containers
-from .items import UNSIZED, Item, Modules
+from .items import UNSIZED, Describer, Description, ModuleHolders
 
 MAX_SAMPLES = 1_000_000
 MAX_SAMPLE_BYTES = 4 << 30
 
+_nbytes = operator.attrgetter("nbytes")
 _NESTED = (list, tuple, range, torch.Tensor, np.ndarray)
 _RULE = (
     "Positional arguments are split per sample; pass a value that all samples share as a keyword."
@@ -40,8 +42,8 @@ class Batch:
         if not arguments:
             raise TypeError(f"a call needs at least one positional argument. {_RULE}")
         self.rows: dict[str, Any] = {}
-        self.singles: list[dict[str, Any]] = []
-        self.items: list[list[Any]] = []  # for each sample: its trees, and its pickled objects
+        self.singles: list[dict[str, Any]] = []  # each sample's own tensors and arrays, by key
+        self.items: list[Description] = []  # one for each sample, if there are lists
         self.shape: tuple[int, ...] = ()
         self._dimensions, self._capture, self._numpy = dimensions, capture, numpy
         self._lists: list[tuple[str, Sequence[Any]]] = []
@@ -55,15 +57,16 @@ class Batch:
         if not self._first:
             raise ValueError(f"the positional arguments hold nothing to split. {_RULE}")
         self.count = math.prod(self.shape)
-        row_bytes = sum(map(_bytes, self.rows.values())) // max(1, self.count)
+        row_bytes = sum(map(_nbytes, self.rows.values())) // max(1, self.count)
         _check_size(row_bytes, "each sample")
         if self._lists:
             self._describe_items(row_bytes)
 
     def doubts(self) -> dict[str, str]:
         """By name, a warning for each field that could as well be read the other way."""
-        if not (lengths := set(self._collated.values())):
+        if not self._collated:
             return {}
+        lengths = set(self._collated.values())
         if len(self._collated) < len(self.rows) + len(self._lists):
             lengths.add(self.count)
         return {
@@ -77,7 +80,7 @@ class Batch:
         for number, tree in enumerate(self.arguments):
             for leaf in trees.leaves(tree):
                 is_item = isinstance(leaf, ItemLeaf)
-                inner = trees.leaves(self.items[index][0][leaf.position]) if is_item else [leaf]
+                inner = trees.leaves(self.items[index].trees[leaf.position]) if is_item else [leaf]
                 yield from ((number, each.key) for each in inner if isinstance(each, KeyedLeaf))
 
     def holders(self, index: int) -> dict[str, list[int]]:
@@ -132,7 +135,7 @@ class Batch:
             return self._split_list(value, name)
         self._agree(tuple(value.shape[:dimensions]), name)
         if dimensions > 1:
-            _check_size(_bytes(value) // max(1, math.prod(self.shape)), "each sample")
+            _check_size(value.nbytes // max(1, math.prod(self.shape)), "each sample")
             value = value.reshape(math.prod(self.shape), *value.shape[dimensions:])
         key = f"r{len(self.rows)}"
         self.rows[key] = value
@@ -173,19 +176,19 @@ class Batch:
     def _describe_items(self, row_bytes: int) -> None:
         names = [name for name, _ in self._lists]
         samples = list(zip(*(items for _, items in self._lists), strict=True))
-        modules = Modules(alone=self.count == 1)
+        modules = ModuleHolders(alone=self.count == 1)
 
-        def describe(index: int) -> tuple[list[Any], dict[str, Any]]:
+        def describe(index: int) -> tuple[Description, dict[str, Any]]:
             values = samples[index]
             if UNSIZED.issuperset(map(type, values)):
-                return [list(values), None], {}
+                return Description(list(values), None, []), {}
             if trees.SCALARS.issuperset(map(type, values)):
                 size = sum([len(each) for each in values if type(each) not in UNSIZED])
                 _check_size(row_bytes + size, f"sample {index}")
-                return [list(values), None], {}
-            item = Item(self._capture, modules, index)
+                return Description(list(values), None, []), {}
+            item = Describer(self._capture, modules, index)
             described = item.describe(values, names)
-            size = sum(map(_bytes, item.tensors.values())) + len(described[1] or b"")
+            size = sum(map(_nbytes, item.tensors.values())) + len(described.pickled or b"")
             _check_size(row_bytes + size + item.text_bytes, f"sample {index}")
             return described, item.tensors
 
@@ -221,10 +224,6 @@ def _sequences(packed: PackedSequence) -> list[torch.Tensor]:
     if packed.unsorted_indices is None:
         return list(in_order)
     return [in_order[position] for position in packed.unsorted_indices.tolist()]
-
-
-def _bytes(value: Any) -> int:
-    return int(value.nbytes)
 
 
 def _check_count(count: int, name: str) -> None:

@@ -15,8 +15,8 @@ from lossfleet.gpu_side.client.scheduler import (
     Abort,
     Failure,
     Finish,
-    Home,
-    Request,
+    GraphLocation,
+    RequestState,
     Retry,
     Scheduler,
     Send,
@@ -74,7 +74,10 @@ class Cluster(RuleBasedStateMachine):
         assert request in self.live and self.workers[chunk.node] and chunk.start < chunk.stop
         if chunk.follows:
             # It has no inputs, so it is of use only where its graphs are.
-            assert Home(chunk.follows, chunk.node, chunk.start, chunk.stop) in self.homes[request]
+            assert (
+                GraphLocation(chunk.follows, chunk.node, chunk.start, chunk.stop)
+                in self.homes[request]
+            )
         else:
             assert chunk.stop - chunk.start <= max(request.most, request.block)
         assert not request.block or is_subtree(chunk)
@@ -92,10 +95,10 @@ class Cluster(RuleBasedStateMachine):
         homes=st.lists(st.integers(1, 4), max_size=3),
     )
     def submit(self, units, block, most, homes):
-        request, width = Request(units, self.speeds, 0, block, most), 16 * (block or 1)
+        request, width = RequestState(units, self.speeds, 0, block, most), 16 * (block or 1)
         self.live[request], self.guilty[request] = Counter(), set()
         self.homes[request] = [
-            Home(1000 + start, node, start, min(units, start + width))
+            GraphLocation(1000 + start, node, start, min(units, start + width))
             for start, node in zip(range(0, units, width), itertools.cycle(homes))
         ]
         self.scheduler.submitted(request, self.homes[request], self.now)
@@ -197,7 +200,7 @@ def simulate(seconds, nodes, speeds, **options):
     sizes = [[] for _ in nodes]
     for node, workers in free.items():
         scheduler.node_changed(node, len(workers), now)
-    scheduler.submitted(Request(len(seconds), speeds, 0, **options), [], now)
+    scheduler.submitted(RequestState(len(seconds), speeds, 0, **options), [], now)
     while True:
         for chunk, *_ in (each for each in drained(scheduler) if type(each) is Send):
             times = [each / nodes[chunk.node - 1][1] for each in seconds[chunk.start : chunk.stop]]
@@ -273,7 +276,7 @@ def test_fixed_blocks_are_enough_to_share_and_few_enough_to_sum(count):
 
 
 def test_failure_names_the_first_sample_as_the_plain_loop_would():
-    scheduler, request = Scheduler(itertools.count(1)), Request(2, {}, 0)
+    scheduler, request = Scheduler(itertools.count(1)), RequestState(2, {}, 0)
     for node in (1, 2):
         scheduler.node_changed(node, 1, 0.0)
     scheduler.submitted(request, [], 0.0)
@@ -285,7 +288,7 @@ def test_failure_names_the_first_sample_as_the_plain_loop_would():
 
 
 def test_chunk_that_brings_down_every_node_is_given_up():
-    scheduler, request = Scheduler(itertools.count(1)), Request(1, {}, 2)
+    scheduler, request = Scheduler(itertools.count(1)), RequestState(1, {}, 2)
     scheduler.submitted(request, [], 0.0)
     for node in range(1, 50):
         scheduler.node_changed(node, 1, 0.0)

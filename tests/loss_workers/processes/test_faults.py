@@ -41,7 +41,7 @@ from mishaps import (
 
 import lossfleet
 from lossfleet import FleetError, SampleError, SampleTimeoutError, WorkerCrashError
-from lossfleet.gpu_side.client.request import Request
+from lossfleet.gpu_side.client.exchange import Exchange
 
 
 @pytest.fixture(params=["local", "remote"])
@@ -319,7 +319,7 @@ def test_sample_that_stops_its_worker_is_named_and_a_resumed_worker_is_spared():
 
 def test_chunk_that_cannot_be_sent_fails_its_call_alone(fleet, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(Request, "message", lambda *_: raising(MemoryError("no room"))())
+        patch.setattr(Exchange, "message", lambda *_: raising(MemoryError("no room"))())
         with pytest.raises(FleetError, match=r"could not be sent.*no room"):
             fleet.map(abs, range(9))
     assert fleet.map(abs, [-1, -2]) == [1, 2]
