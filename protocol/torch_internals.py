@@ -41,6 +41,11 @@ NAMES = {
     # Tensors.
     "flatten_dense_tensors": "torch._C._nn:flatten_dense_tensors",
     "copy_each": "torch:_foreach_copy_",
+    # Recording operations.
+    "TorchDispatchMode": "torch.utils._python_dispatch:TorchDispatchMode",
+    "without_dispatch_modes": "torch._C:_DisableTorchDispatch",
+    "without_function_modes": "torch._C:DisableTorchFunction",
+    "current_backward": "torch._C:_current_graph_task_id",
     # The compiler, the tracer and the profiler.
     "set_compiler_strategy": "torch._C._dynamo.eval_frame:set_code_exec_strategy",
     "CompilerStrategy": "torch._C._dynamo.eval_frame:_FrameExecStrategy",
@@ -53,6 +58,7 @@ NAMES = {
 parameters_of: Callable[[Any], dict[str, Any]] = operator.attrgetter("_parameters")
 buffers_of: Callable[[Any], dict[str, Any]] = operator.attrgetter("_buffers")
 submodules_of: Callable[[Any], dict[str, Any]] = operator.attrgetter("_modules")
+schema_of: Callable[[Any], Any] = operator.attrgetter("_schema")
 version_of: Callable[[Any], int] = operator.attrgetter("_version")
 
 

@@ -11,7 +11,7 @@ ROOT = Path(__file__).parents[2]
 # From the top down. A side imports only its own lower rows, and the protocol.
 ROWS = {
     "gpu_side": ["", "check", "autograd", "client", "inputs"],
-    "loss_workers": ["", "node", "processes", "evaluate"],
+    "loss_workers": ["", "node", "processes", "evaluate", "tape"],
     "protocol": [""],
 }
 FILES = {
