@@ -157,7 +157,7 @@ def _call(
             seed, offset = stream or (draw_seed(), None)
             values = list(map(widened, originals.values))
             forward = Forward(client, call, history, originals, values)
-            client.statistics.count(calls=1, samples=call.count)
+            client.statistics.count_call(call.count)
             if not call.count:
                 pending = Pending(None, of_no_samples(call, originals.values))
             elif transforms_active():

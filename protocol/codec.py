@@ -13,7 +13,7 @@ import math
 import re
 import struct
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import msgpack
 import numpy as np
@@ -39,7 +39,15 @@ _ARRAY, _SCALAR, _COMPLEX, _BIG_INT = range(4)
 _IN_HEADER, _IN_FRAMES, _IN_MEMORY = range(3)
 _DESCRIPTOR = struct.Struct("<BBBQ")  # place, length of the dtype's name, dimensions, position
 # NumPy raises SystemError for a character beyond Unicode.
-_MALFORMED = ValueError, TypeError, OverflowError, BufferError, SystemError, struct.error
+_MALFORMED = (
+    ValueError,
+    TypeError,
+    IndexError,
+    OverflowError,
+    BufferError,
+    SystemError,
+    struct.error,
+)
 
 
 class Memory(Protocol):
@@ -97,18 +105,22 @@ def decode(frames: Sequence[Any], memory: Memory | None = None, hollow: bool = F
 
     With `hollow` they come back empty, for a receiver that has no room for them.
     """
-    pieces = list(frames[:1])
-    while len(pieces) < len(frames) and len(pieces[-1]) == FRAME_BYTES:
-        pieces.append(frames[-len(pieces)])
     try:
         return msgpack.unpackb(
-            pieces[0] if len(pieces) == 1 else b"".join(pieces),
+            frames[0] if len(frames) == 1 else _whole_header(frames),
             ext_hook=_nothing if hollow else functools.partial(_read_extension, frames, memory),
             strict_map_key=False,
             unicode_errors="surrogatepass",
         )
     except _MALFORMED as error:
         raise ProtocolError(f"a message is cut or malformed: {error!r}") from error
+
+
+def _whole_header(frames: Sequence[Any]) -> Any:
+    pieces = [frames[0]]
+    while len(pieces) < len(frames) and len(pieces[-1]) == FRAME_BYTES:
+        pieces.append(frames[-len(pieces)])
+    return pieces[0] if len(pieces) == 1 else b"".join(pieces)
 
 
 def as_bytes(array: Array) -> Array:
@@ -135,16 +147,15 @@ def _extend(place: Callable[[Array], tuple[int, int]], item: Any) -> Any:
     raise TypeError(f"{type(item).__qualname__} is not plain data")
 
 
-_Extension = msgpack.ExtType._make
+# ExtType's own constructor checks its arguments in Python.
+_Extension = functools.partial(tuple.__new__, msgpack.ExtType)
 _extend_in_header = functools.partial(_extend, lambda _: (_IN_HEADER, 0))
 
 
 def _describe(array: Array, place: Callable[[Array], tuple[int, int]]) -> bytes:
-    name = _name(array.dtype)
     where, position = place(array if array.flags.c_contiguous else array.copy())
-    start = _DESCRIPTOR.pack(where, len(name), array.ndim, position)
-    elements = array.tobytes() if where == _IN_HEADER else b""
-    return b"".join((start, name, struct.pack(f"<{array.ndim}Q", *array.shape), elements))
+    descriptor = _pack_descriptor(where, position, array.dtype, array.shape)
+    return descriptor + array.tobytes() if where == _IN_HEADER else descriptor
 
 
 def _nothing(code: int, data: bytes) -> Array:
@@ -164,14 +175,11 @@ def _read_extension(frames: Sequence[Any], memory: Memory | None, code: int, dat
 
 
 def _read(frames: Sequence[Any], memory: Memory | None, data: bytes) -> Array:
-    place, name_size, dimensions, position = _DESCRIPTOR.unpack_from(data)
-    shape_at = _DESCRIPTOR.size + name_size
-    dtype = _dtype(data[_DESCRIPTOR.size : shape_at])
-    shape = struct.unpack_from(f"<{dimensions}Q", data, shape_at)
-    size = math.prod(shape) * dtype.itemsize
+    end = _DESCRIPTOR.size + data[1] + 8 * data[2]
+    place, position, dtype, shape, size = _unpack_descriptor(data[:end])
     raw: Any
     if place == _IN_HEADER:
-        raw = bytearray(data[shape_at + 8 * dimensions :])
+        raw = bytearray(data[end:])
     elif place == _IN_FRAMES and position > 0:
         pieces = frames[position : position - (-size // FRAME_BYTES)]
         views = [np.frombuffer(piece, np.uint8) for piece in pieces]
@@ -186,15 +194,32 @@ def _read(frames: Sequence[Any], memory: Memory | None, data: bytes) -> Array:
     return array if array.flags.behaved else array.copy()
 
 
-@functools.lru_cache(256)
-def _name(dtype: np.dtype[Any]) -> bytes:
+class _Descriptor(NamedTuple):
+    """Where an array's elements are, and what they are like."""
+
+    place: int
+    position: int  # its first frame, or its offset in memory
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
+    size: int  # in bytes
+
+
+# The samples of a ragged batch have the same few shapes, step after step.
+@functools.lru_cache(4096)
+def _pack_descriptor(
+    place: int, position: int, dtype: np.dtype[Any], shape: tuple[int, ...]
+) -> bytes:
     if not _PLAIN_NAME.fullmatch(name := dtype.str.encode()):
         raise TypeError(f"an array of dtype {dtype} is not plain data")
-    return name
+    start = _DESCRIPTOR.pack(place, len(name), len(shape), position)
+    return start + name + struct.pack(f"<{len(shape)}Q", *shape)
 
 
-@functools.lru_cache(256)
-def _dtype(name: bytes) -> np.dtype[Any]:
-    if not _PLAIN_NAME.fullmatch(name):
+@functools.lru_cache(4096)
+def _unpack_descriptor(packed: bytes) -> _Descriptor:
+    place, name_size, dimensions, position = _DESCRIPTOR.unpack_from(packed)
+    shape_at = _DESCRIPTOR.size + name_size
+    if not _PLAIN_NAME.fullmatch(name := packed[_DESCRIPTOR.size : shape_at]):
         raise ProtocolError(f"{name!r} is not a plain dtype")
-    return np.dtype(name.decode())
+    dtype, shape = np.dtype(name.decode()), struct.unpack_from(f"<{dimensions}Q", packed, shape_at)
+    return _Descriptor(place, position, dtype, shape, math.prod(shape) * dtype.itemsize)

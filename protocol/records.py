@@ -22,6 +22,8 @@ _PADDING = [bytes(-size % _ALIGNMENT) for size in range(_ALIGNMENT)]
 
 
 class Packer:
+    """Makes records, one after another."""
+
     def __init__(self) -> None:
         # Each large array and its padding, behind the offset at which it ends.
         self._kept = kept = list[tuple[int, Array, bytes]]()
@@ -38,9 +40,9 @@ class Packer:
         kept = self._kept
         try:
             header = self._header(value)
-            padding = _PADDING[len(header) % _ALIGNMENT]
-            size = _LENGTHS.size + len(header) + len(padding) + (kept[-1][0] if kept else 0)
-            pieces: list[Frame] = [_LENGTHS.pack(len(header), size) + header + padding]
+            padded = header + _PADDING[len(header) % _ALIGNMENT]
+            size = _LENGTHS.size + len(padded) + (kept[-1][0] if kept else 0)
+            pieces: list[Frame] = [_LENGTHS.pack(len(header), size) + padded]
             for _, array, padding in kept:
                 pieces += array, padding
             return pieces
@@ -49,6 +51,7 @@ class Packer:
 
 
 def lay_out(pieces: list[Frame], block: Array) -> None:
+    """Copies the pieces into the block, end to end."""
     view, at = block.data, 0
     for piece in pieces:
         if type(piece) is bytes:

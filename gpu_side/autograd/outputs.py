@@ -75,7 +75,7 @@ def _empty(call: Call, values: list[Any]) -> Any:
 def _loss(request: Request, pool: BufferPool) -> Outputs:
     call, results = request.call, request.exchange.results
     reduction, marks = call.options.reduction, _any_of(results.marks(VALUE))
-    values = [value for rows in results.rows(VALUE) for value in rows.tolist()]
+    values = np.concatenate(results.rows(VALUE)).tolist()
     for index in request.skipped:
         values[index] = math.nan if reduction == "none" else 0.0
     divisor = call.count - len(request.skipped) if reduction == "mean" else 1

@@ -119,7 +119,7 @@ class Client:
             raise
         finally:
             now = time.perf_counter()
-            self.statistics.count(wait_seconds=now - began)
+            self.statistics.count("wait_seconds", now - began)
             self.statistics.note_trainer(f"wait for {request.call.name}", began, now, waits=True)
         if not ended:
             raise TimeoutError(f"the call has not ended after {timeout} seconds; it goes on.")
@@ -162,7 +162,7 @@ class Client:
             return  # A stream raises each error in its turn.
         listed = ", ".join(str(request.skipped[index].index) for index in indices[:20])
         listed += ", ..." * (len(indices) > 20)
-        self.statistics.count(skipped=len(indices))
+        self.statistics.count("skipped", len(indices))
         lost = _ONLY_IN_BACKWARD if request.purpose.order else ""
         # The total also makes each text a new one, which Python's filters would not hide.
         request.history.warned.warn_ever_less(

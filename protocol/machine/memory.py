@@ -40,6 +40,8 @@ def aligned(size: int) -> int:
 
 
 class _Pages:
+    """A mapping, as NumPy can view it. It is unmapped when its last view dies."""
+
     __slots__ = ("__array_interface__", "__del__")
 
     def __init__(self, address: int, size: int) -> None:

@@ -38,10 +38,14 @@ class Statistics:
             self._nodes[name] = dict.fromkeys(("workers", *_BY_NODE), 0)
         return self._nodes[name]
 
-    def count(self, **amounts: float) -> None:
+    def count_call(self, samples: int) -> None:
         with self._lock:
-            for name, amount in amounts.items():
-                self._callers[name] += amount
+            self._callers["calls"] += 1
+            self._callers["samples"] += samples
+
+    def count(self, name: str, amount: float) -> None:
+        with self._lock:
+            self._callers[name] += amount
 
     def note(self, entry: Slice) -> None:
         for timeline in self.timelines:
@@ -55,8 +59,10 @@ class Statistics:
 
     def note_trainer(self, name: str, began: float, ended: float, waits: bool = False) -> None:
         if ended > self.ready:
-            period, since = self._period, max(began, self.ready)
-            period.began, period.ended = min(period.began, since), ended
+            period, since = self._period, began if began > self.ready else self.ready
+            period.ended = ended
+            if since < period.began:
+                period.began = since
             if waits:
                 period.waiting += ended - since
             else:
