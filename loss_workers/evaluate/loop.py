@@ -7,6 +7,7 @@ from typing import NamedTuple, TypeAlias
 from ...protocol.plans import CallPlan, Mode, RequestPlan
 from ...protocol.tickets import LOADING, Board, Manifest, Ticket
 from .chunk import OpenChunk
+from .loading.watch import MANY_SAMPLES
 from .sample import Sample
 from .steps import EXACT_SOURCES, Steps
 from .vectorize import Vectorizer
@@ -61,22 +62,28 @@ class SampleLoop:
     def _run_each(self, units: Sequence[int], ran: int, seconds: float, squares: float) -> Timing:
         """Runs the units one at a time, and adds their times to those given."""
         chunk, steps, run_unit = self._chunk, self._steps, self._run_unit
-        begin, began = self._board.begin, perf_counter()
+        begin, began, watch = self._board.begin, perf_counter(), chunk.loaded.watch
+        narrows = watch.can_narrow and len(units) >= MANY_SAMPLES
         for unit in units:
             if begin(unit, steps.loading):
                 break  # The ticket has been cancelled.
             try:
                 run_unit(steps, Sample(chunk, unit))
             except BaseException as error:
+                watch.widen()
                 steps.abandon(unit, error)
                 self._fail(unit, error, not chunk.call.skip)
                 if not chunk.call.skip:
                     break
+            if narrows:
+                watch.narrow()
             took = perf_counter() - began
             ran += 1
             began += took
             seconds += took
             squares += took * took
+        if narrows:
+            watch.widen()
         return Timing(ran, seconds, squares)
 
 

@@ -16,16 +16,22 @@ from ....protocol.tensors import to_tensor
 
 # To compare more than this after every sample would cost more than most samples.
 _CHEAP_TO_COMPARE = 16 << 20
+# To copy and compare this much costs less than the system calls that map and watch it.
+_CHEAPER_TO_COPY = 16 << 10
 
 
 class Bundle:
-    """A copy-on-write mapping of one part with shared tensors."""
+    """A worker's own view of one part with shared tensors: a copy-on-write mapping, or a copy."""
 
     def __init__(self, part: int, file: SharedFile, address: int, size: int) -> None:
         self.part, self._file, self._address = part, file, address
-        self.array = file.copy_on_write(address, max(1, size))
-        self.baseline = file.window(address, len(self.array))
-        self.is_private = False  # so a write need not cause a page fault
+        self.baseline = file.window(address, max(1, size))  # what each sample must find
+        self.is_private = size <= _CHEAPER_TO_COPY  # so a write need not cause a page fault
+        if self.is_private:
+            self.array = _aligned_copy(self.baseline)
+            self.baseline = self.baseline.copy()
+        else:
+            self.array = file.copy_on_write(address, size)
 
     def settle(self) -> None:
         """Takes what loading has written, as a `__setstate__` may, for the start of each sample."""
@@ -39,6 +45,8 @@ class Bundle:
         return is_large and system.has_copied_pages(self.array[:1]) is None
 
     def written(self) -> bool:
+        if len(self.array) <= _CHEAPER_TO_COPY:
+            return self.array.tobytes() != self.baseline.tobytes()
         found = None if self.is_private else system.has_copied_pages(self.array)
         return self.differs(0, len(self.array)) if found is None else found
 
@@ -51,6 +59,14 @@ class Bundle:
             self.array[:] = self.baseline
         else:
             self._file.copy_on_write(self._address, len(self.array), self.array)
+
+
+def _aligned_copy(block: Array) -> Array:
+    """Kernels may round by alignment, which must be the same on every worker."""
+    room = np.empty(len(block) + 64, np.uint8)
+    copy = room[-system.address_of(room) % 64 :][: len(block)]
+    copy[:] = block
+    return copy
 
 
 class Slot:

@@ -1,7 +1,7 @@
 """Gives every sample the same parameters, buffers and constants to start from."""
 
-import functools
 import resource
+import sys
 import warnings
 from collections.abc import Iterable
 from typing import Any
@@ -15,6 +15,10 @@ from ..tracebacks import Misuse
 from .baseline import Baseline, Binding, bindings_of
 from .program import Program
 from .slots import Bundle, Slot
+from .tripwires import Tripwires
+
+# With fewer modules or samples than this, a look at every tensor costs less than tripwires do.
+_MANY_MODULES, MANY_SAMPLES = 48, 16
 
 _CHANGED_PARAMETER = (
     "fn changed a shared parameter. Each worker has only a copy of it, so the change would be "
@@ -42,10 +46,15 @@ class Watch:
     ) -> None:
         self._slots, self._program, self._constants = list(slots), program, constants
         self._bundles = [*{slot.bundle for slot in self._slots if slot.bundle}, *constants]
+        # A write into one of these causes no page fault.
+        self._private_bundles = [bundle for bundle in self._bundles if bundle.is_private]
+        self._has_mappings = len(self._private_bundles) < len(self._bundles)
         tensors = [slot for slot in self._slots if slot.is_tensor]
         self._everything = Baseline(tensors, list(bindings_of(program.modules)), leaves)
         # What the running sample may have changed, but for writes into memory.
         self.in_reach = [self._everything]
+        self.can_narrow = len(program.modules) >= _MANY_MODULES and bool(self._everything.bindings)
+        self._tripwires: Tripwires | None = None
         self.idle = not self._bundles and not self._everything.bindings  # nothing to watch
         self.is_dirty = False  # the last look found something for `restore` to undo
         self._written: list[Bundle] = []
@@ -78,13 +87,12 @@ class Watch:
 
     def look(self, thorough: bool) -> bool:
         """As `inspect`, but it neither raises nor warns."""
-        # `.data` writes, fused optimizers and batch norm all leave a tensor's version as it was.
-        # But the first write to a page is a page fault. A kernel that counts none reports 0.
-        usage = resource.getrusage(resource.RUSAGE_SELF)
-        faults = usage.ru_minflt + usage.ru_majflt
-        has_faulted, self._faults = faults != self._faults, faults or -1
-        if has_faulted or self.is_dirty or self._private_bundles:
-            self._find_writes(has_faulted, thorough)
+        if self._has_mappings and self._has_faulted():
+            self._find_writes(self._bundles, thorough)
+        elif self.is_dirty:
+            self._find_writes({*self._private_bundles, *self._written, *self._suspect}, thorough)
+        else:
+            self._written = list(filter(Bundle.written, self._private_bundles))
         if self._written or self.is_dirty or not all(map(Baseline.holds, self.in_reach)):
             self._find_changes()
         self.is_dirty = bool(self._written or self._suspect or self._changed or self._replaced)
@@ -109,17 +117,42 @@ class Watch:
             binding.table[binding.name] = binding.tensor
         if self._changed:
             self._everything.renew()
+            # The tripwires know the tensors' earlier state, and this fn will change them again.
+            self.can_narrow = False
+            self.widen()
         self._written, self._suspect, self._changed, self._replaced = [], [], [], []
         self.is_dirty = False
 
-    @functools.cached_property
-    def _private_bundles(self) -> list[Bundle]:
-        """A write into these causes no page fault."""
-        return [bundle for bundle in self._bundles if bundle.is_private]
+    def narrow(self) -> None:
+        """Between samples: until `widen`, looks only at the modules that a sample uses."""
+        # torch.compile would trace the tripwires, and compile again whenever one has gone.
+        if not self.can_narrow or "torch._dynamo" in sys.modules:
+            return
+        if self._tripwires is None:
+            program = self._program
+            holders = [*self._slots, *program.initial_state.holders]
+            self._tripwires = Tripwires(self._everything, program.modules, holders)
+        elif self.in_reach is self._tripwires.in_reach and self._tripwires.share_in_reach > 0.25:
+            self.can_narrow = False
+            self.widen()
+            return
+        self._tripwires.arm()
+        self.in_reach = self._tripwires.in_reach
 
-    def _find_writes(self, has_faulted: bool, thorough: bool) -> None:
-        known = [*self._private_bundles, *self._written, *self._suspect]
-        doubtful = self._bundles if has_faulted else list(dict.fromkeys(known))
+    def widen(self) -> None:
+        if self._tripwires and self.in_reach is self._tripwires.in_reach:
+            self._tripwires.disarm()
+            self.in_reach = [self._everything]
+
+    def _has_faulted(self) -> bool:
+        # `.data` writes, fused optimizers and batch norm all leave a tensor's version as it was.
+        # But the first write to a page is a page fault. A kernel that counts none reports 0.
+        usage = resource.getrusage(resource.RUSAGE_SELF)
+        faults, before = usage.ru_minflt + usage.ru_majflt, self._faults
+        self._faults = faults or -1
+        return faults != before
+
+    def _find_writes(self, doubtful: Iterable[Bundle], thorough: bool) -> None:
         self._written, self._suspect = [], []
         for bundle in doubtful:
             if not thorough and bundle.is_costly_to_check and bundle in self._constants:
