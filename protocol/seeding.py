@@ -15,6 +15,9 @@ from xxhash import xxh3_128_digest
 # numba's public way to seed its generators needs a compilation.
 _NUMBA = "numba._helperlib"
 _INPUT, _OUTPUT = struct.Struct("<3Q"), struct.Struct("<4I")
+# What `random.seed` does with an integer, without its tests for other types.
+_PYTHON: Any = random.seed.__self__  # type: ignore[attr-defined]
+_seed_python = super(random.Random, _PYTHON).seed
 
 
 def seed(call_seed: int, index: int, order: int) -> None:
@@ -23,7 +26,8 @@ def seed(call_seed: int, index: int, order: int) -> None:
     for_torch, for_numpy, for_python, for_numba = _OUTPUT.unpack(digest)
     sys.modules["torch"].default_generator.manual_seed(for_torch)
     numpy.random.seed(for_numpy)
-    random.seed(for_python)
+    _seed_python(for_python)
+    _PYTHON.gauss_next = None
     if numba := sys.modules.get(_NUMBA):
         numba.rnd_seed(numba.rnd_get_np_state_ptr(), for_numba)
         numba.rnd_seed(numba.rnd_get_py_state_ptr(), for_numba ^ for_python)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from .codec import Array
@@ -69,7 +69,14 @@ def to_array(tensor: torch.Tensor) -> Array:
 
 def to_tensor(array: Array, name: str | None = None) -> torch.Tensor:
     """A tensor on the array's memory. `name` is the dtype that `to_array` was given."""
-    tensor: torch.Tensor = _torch().from_numpy(array)
-    if name is not None and name.startswith(_FOREIGN):
-        return tensor.view(dtype_named(name))
-    return tensor
+    return tensor_maker(name)(array)
+
+
+@functools.cache
+def tensor_maker(name: str | None) -> Callable[[Array], torch.Tensor]:
+    """`to_tensor` for one dtype."""
+    from_numpy: Callable[[Array], torch.Tensor] = _torch().from_numpy
+    if name is None or not name.startswith(_FOREIGN):
+        return from_numpy
+    dtype = dtype_named(name)
+    return lambda array: from_numpy(array).view(dtype)

@@ -1,9 +1,9 @@
 """Takes a ticket, runs its group, and makes the report. `fn`'s failures are among the results."""
 
 import collections
-import logging
-import threading
+import contextlib
 import warnings
+from collections.abc import Iterable
 from typing import Any, BinaryIO
 
 from ...protocol import work
@@ -54,33 +54,36 @@ class Evaluator:
         # The last exception, where a debugger in this process can use it.
         self.errors = collections.deque[BaseException](maxlen=int(process.inline))
         if not process.inline:
-            spy_on_autograd(OBSERVER)
+            self._intercept()
 
     def run(self, ticket: Ticket) -> Report:
         self._board.take(ticket.number)
-        drops: dict[int, list[int]] = {}
-        for drop in ticket.drops:
-            drops.setdefault(drop >> PART_BITS, []).append(drop & ((1 << PART_BITS) - 1))
         self._event, self._failed_at, timing = FINISHED, -1, _NO_TIME
+        drops = _by_trainer(ticket.drops) if ticket.drops else None
         if drops and self._must_close(drops):
             # That may take long, and the node then gives the group to another worker.
             self._board.begin(CLOSING, 0.0)
             self._event = RETURNED
+        elif ticket.manifest_size and self._process.inline:
+            # The trainer's own process has its logging and its torch back after each ticket.
+            with self._intercept():
+                timing = self._run_group(ticket)
         elif ticket.manifest_size:
             timing = self._run_group(ticket)
-        # Only now: the new weights have taken the place of those that go.
-        for trainer, parts in drops.items():
-            self._chunk, self._loop = 0, None
-            for part in parts:
-                self._loops.pop((trainer, part), None)
-            if session := self._sessions.get(trainer):
-                session.drop(parts)
-                if not session.parts.places:
-                    del self._sessions[trainer]
-        ran, *seconds = timing
+        if drops:
+            # Only now: the new weights have taken the place of those that go.
+            self._drop(drops)
+        ran, seconds, squares = timing
         recorded = self._mailbox.seal()
         return Report(
-            self._event, self._worker, ticket.number, ran, recorded, self._failed_at, *seconds
+            self._event,
+            self._worker,
+            ticket.number,
+            ran,
+            recorded,
+            self._failed_at,
+            seconds,
+            squares,
         )
 
     def close(self) -> None:
@@ -99,21 +102,33 @@ class Evaluator:
                 return True
         return False
 
+    def _drop(self, drops: dict[int, list[int]]) -> None:
+        self._chunk, self._loop = 0, None
+        for trainer, parts in drops.items():
+            for part in parts:
+                self._loops.pop((trainer, part), None)
+            if session := self._sessions.get(trainer):
+                session.drop(parts)
+                if not session.parts.places:
+                    del self._sessions[trainer]
+
+    def _intercept(self) -> contextlib.ExitStack:
+        """Sees what fn logs and does with autograd, until the result is closed."""
+        undo = contextlib.ExitStack()
+        undo.callback(self._logs.intercept())
+        undo.callback(spy_on_autograd(OBSERVER))
+        return undo
+
     def _run_group(self, ticket: Ticket) -> Timing:
-        remember: Any = self._remember
-        warnings.showwarning = remember
-        logs, logger, timing = self._logs, logging.Logger, _NO_TIME
-        logs.usual, logs.thread = logger.callHandlers, threading.get_ident()
-        # The trainer's own process has its torch back after each ticket.
-        stop_spying = spy_on_autograd(OBSERVER) if self._process.inline else None
+        # For each ticket, since fn may have put its own function there.
+        warnings.showwarning = self._remember  # type: ignore[assignment]
+        logs = self._logs
+        logs.is_collecting = True
         try:
-            logger.callHandlers = logs.call_handlers  # type: ignore[method-assign]
-            if loop := self._loop if ticket.chunk == self._chunk else self._load(ticket):
-                timing = loop.run(ticket)
+            loop = self._loop if ticket.chunk == self._chunk else self._load(ticket)
+            timing = loop.run(ticket) if loop else _NO_TIME
         finally:
-            logger.callHandlers = logs.usual  # type: ignore[method-assign]
-            if stop_spying:
-                stop_spying()
+            logs.is_collecting = False
         if logs.counts:
             records, logs.records, logs.counts = logs.records, [], {}
             self._mailbox.write(ticket.start, {work.LOGS: records})
@@ -166,6 +181,15 @@ class Evaluator:
     def _remember(self, text: Any, category: type[Warning], file: str, line: int, *_: Any) -> None:
         if len(self._warnings) < _MOST_WARNINGS:
             self._warnings[CaughtWarning(_ancestry(category), str(text), file, line)] = None
+
+
+def _by_trainer(drops: Iterable[int]) -> dict[int, list[int]]:
+    """The ids of a ticket's dropped parts."""
+    parts: dict[int, list[int]] = {}
+    for drop in drops:
+        trainer, part = divmod(drop, 1 << PART_BITS)
+        parts.setdefault(trainer, []).append(part)
+    return parts
 
 
 def _ancestry(category: type[Warning]) -> str:

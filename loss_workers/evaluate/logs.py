@@ -4,6 +4,7 @@ It stands in for `Logger.callHandlers`: a handler on the root logger would miss 
 propagate, and could not stop a library's own from printing here what the trainer prints again.
 """
 
+import functools
 import logging
 import os
 import sys
@@ -17,20 +18,31 @@ _PLAIN = (bool, int, float, type(None))
 
 
 class Logs:
-    """`sample` says which one runs now. `inline`: the handlers here are the trainer's own."""
+    """The records of one ticket.
+
+    `sample` says which one runs now. With `inline`, the handlers here are the trainer's own.
+    """
 
     def __init__(self, sample: Callable[[], int | None], inline: bool) -> None:
         self.records: list[dict[str, Any]] = []
         self.counts: dict[int | None, int] = {}
-        self.usual: Any = logging.Logger.callHandlers
-        self.thread = 0
+        self.is_collecting = False  # between tickets, there is no trainer to send records to
+        self._usual: Any = logging.Logger.callHandlers
+        self._thread = 0
         self._sample, self._inline, self._pid = sample, inline, os.getpid()
+
+    def intercept(self) -> Callable[[], None]:
+        """Sees the records of all loggers from now on. Returns what undoes that."""
+        cls: Any = logging.Logger
+        self._usual, self._thread = cls.callHandlers, threading.get_ident()
         # Not a bound method, which would not be given the logger.
-        self.call_handlers: Any = lambda logger, record: self._handle(logger, record)
+        cls.callHandlers = lambda logger, record: self._handle(logger, record)
+        return functools.partial(setattr, cls, "callHandlers", self._usual)
 
     def _handle(self, logger: logging.Logger, record: logging.LogRecord) -> None:
-        if os.getpid() != self._pid or (self._inline and threading.get_ident() != self.thread):
-            self.usual(logger, record)
+        is_the_trainers = self._inline and threading.get_ident() != self._thread
+        if not self.is_collecting or is_the_trainers or os.getpid() != self._pid:
+            self._usual(logger, record)
             return
         sample = self._sample()
         count = self.counts[sample] = self.counts.get(sample, 0) + 1
@@ -45,7 +57,7 @@ class Logs:
             record = logger.makeRecord(logger.name, logging.WARNING, __file__, 0, text, (), None)
         vars(record).setdefault("sample", sample)
         if self._inline:
-            self.usual(logger, record)
+            self._usual(logger, record)
         else:
             self.records.append(_as_text(record))
 

@@ -9,7 +9,7 @@ from ...protocol import records, trees
 from ...protocol.codec import Array
 from ...protocol.leaves import ArrayLeaf, ItemLeaf, KeyedLeaf, Leaf, SampleObjectLeaf, TensorLeaf
 from ...protocol.plans import AUTOGRAD
-from ...protocol.tensors import to_tensor
+from ...protocol.tensors import tensor_maker, to_tensor
 from ...protocol.trees import Tree
 from ...protocol.work import Item
 from .chunk import OpenChunk
@@ -90,7 +90,7 @@ class Sample:
     # The plan's builders call the next four.
 
     def tensor(self, key: str, dtype: str, wants_gradient: bool) -> Any:
-        tensor = to_tensor(self.arrays[key], dtype)
+        tensor = tensor_maker(dtype)(self.arrays[key])
         if not wants_gradient:
             return tensor.clone()
         self.leaves[key] = tensor.requires_grad_()

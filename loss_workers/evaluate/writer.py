@@ -47,12 +47,17 @@ class Mailbox:
 
 
 class Writer:
+    """Writes the results of one plan's chunks, into the chunk that it has entered."""
+
     def __init__(self, chunk: OpenChunk, memory: Machine, mailbox: Mailbox) -> None:
         self._chunk, self._memory, self._mailbox = chunk, memory, mailbox
-        self._summed = {key: number for number, (key, _, _) in enumerate(chunk.request.summed)}
-        self._layout = work.Rows(chunk.request.rows, 1)
+        request, self._is_loss = chunk.request, chunk.call.kind == LOSS
+        # By key: a shared gradient's place in the sum, and a row's among a unit's marks.
+        self._summed = {form.key: number for number, form in enumerate(request.summed)}
+        self._columns = {form.key: column for column, form in enumerate(request.rows, 1)}
+        self._sum_edges, self._sum_wide = work.sum_layout(request.summed)
+        self._layout = work.Rows(request.rows, 1)
         self._width = self._layout.marks
-        self._columns = {key: column for column, (key, _, _) in enumerate(chunk.request.rows, 1)}
         self._sum_at = -1
 
     def enter(self, manifest: Manifest) -> None:
@@ -65,7 +70,7 @@ class Writer:
     def units(self, start: int, stop: int, sum_at: int) -> Sequence[int]:
         """Those of a group that are not omitted. Their shared gradients will go to that `Sum`."""
         if self._summed and sum_at != self._sum_at:
-            edges, wide = work.sum_layout(self._chunk.request.summed)
+            edges, wide = self._sum_edges, self._sum_wide
             self._sum = Sum(self._memory.window(sum_at, Sum.size(edges)), edges, wide)
             self._sum_at, self._present = sum_at, self._sum.present.data
             self._totals: dict[str, torch.Tensor] = {}
@@ -79,12 +84,19 @@ class Writer:
     ) -> None:
         """`fields` is the rest of its record. What may fail comes before the sum is touched."""
         position = unit - self._start
-        marks, first, shared = self._marks, position * self._width, []
-        if output:
-            self._write_output(position, output, fields)
+        rows, marks, first = self._rows, self._marks, position * self._width
+        if output is not None:
+            if output.aux:
+                fields[work.AUX] = output.aux
+            if self._is_loss:
+                rows[VALUE][position] = output.tree
+                marks[first + 1] = _mark_of_loss(output.values.get(VALUE))
+            else:
+                self._write_output(position, output, fields)
+        dense_shared: Gradients = {}
         for key, gradient in gradients.items():
-            if key in self._rows:
-                self._rows[key][position] = as_array(gradient)
+            if key in rows:
+                rows[key][position] = as_array(gradient)
                 marks[first + self._columns[key]] = WRITTEN
             elif key not in self._summed:
                 fields.setdefault(work.GRADIENTS, {})[key] = as_array(gradient)
@@ -92,11 +104,11 @@ class Writer:
                 sparse = SparseGradient(to_array(gradient._indices()), to_array(gradient._values()))
                 fields.setdefault(work.SPARSE_GRADIENTS, {})[key] = sparse
             else:
-                shared.append((key, gradient.detach()))
+                dense_shared[key] = gradient
         if fields:
             self._mailbox.write(unit, fields)
-        for key, gradient in shared:
-            self._add(key, gradient)
+        if dense_shared:
+            self._add(dense_shared)
         marks[first] = DONE
 
     def repeat(self, units: list[int], at: int, stacked: dict[str, Any]) -> None:
@@ -115,16 +127,8 @@ class Writer:
         self._marks[first : first + self._width] = bytes(self._width)
 
     def _write_output(self, position: int, output: Output, fields: dict[str, Any]) -> None:
+        """A layer's or a task's: in the rows if it has their form, and otherwise in the record."""
         values, first = output.values, position * self._width
-        if output.aux:
-            fields[work.AUX] = output.aux
-        if self._chunk.call.kind == LOSS:
-            mark = WRITTEN
-            if values:
-                value = values[VALUE]
-                mark |= _PRECISION.get(value.dtype, 0) | ATTACHED * value.requires_grad
-            self._rows[VALUE][position], self._marks[first + 1] = output.tree, mark
-            return
         attached = [key for key, value in values.items() if getattr(value, "requires_grad", False)]
         if (
             self._rows
@@ -138,14 +142,23 @@ class Writer:
             arrays = {key: as_array(value) for key, value in values.items()}
             fields[work.OUTPUT] = OutputRecord(output.tree, arrays, attached)
 
-    def _add(self, key: str, gradient: torch.Tensor) -> None:
-        number = self._summed[key]
-        if (total := self._totals.get(key)) is None:
-            _, dtype, shape = self._chunk.request.summed[number]
-            array: Array = np.ndarray(shape, dtype, self._sum.data, self._sum.edges[number])
-            total = self._totals[key] = torch.from_numpy(array)
-        (total.add_ if self._present[number] else total.copy_)(gradient)
-        self._present[number] = 1
+    def _add(self, gradients: Gradients) -> None:
+        for key, gradient in gradients.items():
+            number = self._summed[key]
+            if (total := self._totals.get(key)) is None:
+                _, dtype, shape = self._chunk.request.summed[number]
+                array: Array = np.ndarray(shape, dtype, self._sum.data, self._sum.edges[number])
+                total = self._totals[key] = torch.from_numpy(array)
+            add = total.add_ if self._present[number] else total.copy_
+            add(gradient.detach() if gradient.requires_grad else gradient)
+            self._present[number] = 1
+
+
+def _mark_of_loss(value: torch.Tensor | None) -> int:
+    """None stands for a plain number."""
+    if value is None:
+        return WRITTEN
+    return WRITTEN | _PRECISION.get(value.dtype, 0) | ATTACHED * value.requires_grad
 
 
 def as_array(value: Any) -> Array:

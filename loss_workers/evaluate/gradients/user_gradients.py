@@ -9,7 +9,7 @@ import torch
 
 from ....protocol import seeding, trees
 from ....protocol.codec import Array
-from ....protocol.leaves import KeyedLeaf, TensorLeaf
+from ....protocol.leaves import ItemLeaf, KeyedLeaf, TensorLeaf
 from ....protocol.plans import VALUE
 from ....protocol.tensors import to_array
 from ....protocol.trees import Container, DictNode, Tree
@@ -70,13 +70,16 @@ class _Filing:
         return self._found
 
     def _file(self, tree: Tree, gradient: Any, path: tuple[Any, ...]) -> None:
-        tree = self._sample.tree(tree)
-        if isinstance(tree, Container):
-            if any(key in self._trainable for key in self._sample.keys(tree)):
-                self._file_each(tree, gradient, path)
-        elif isinstance(tree, KeyedLeaf) and (key := tree.key) in self._trainable:
-            array = self._array(gradient, self._sample.arrays[key], path)
-            self._found[key] = self._found[key] + array if key in self._found else array
+        if isinstance(tree, KeyedLeaf):
+            if (key := tree.key) in self._trainable:
+                array = self._array(gradient, self._sample.arrays[key], path)
+                self._found[key] = self._found[key] + array if key in self._found else array
+        elif isinstance(tree, ItemLeaf):
+            self._file(self._sample.tree(tree), gradient, path)
+        elif isinstance(tree, Container) and not self._trainable.isdisjoint(
+            self._sample.keys(tree)
+        ):
+            self._file_each(tree, gradient, path)
 
     def _file_each(self, tree: Container, gradient: Any, path: tuple[Any, ...]) -> None:
         items = tree.items
