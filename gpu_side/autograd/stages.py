@@ -10,8 +10,9 @@ from ...protocol.errors import FleetError
 from ...protocol.plans import AUTOGRAD, Mode, cotangent_key
 from ..client.client import Client
 from ..client.request import Request
+from ..inputs import staging
 from ..inputs.snapshot import Snapshot
-from ..inputs.specs import ROWS, TensorSpec, spec_of, widened
+from ..inputs.specs import CPU, ROWS, TensorSpec, spec_of, widened
 from .reruns import compare_reruns
 
 Tensors: TypeAlias = Sequence[torch.Tensor | None]
@@ -69,7 +70,8 @@ class Stage(NamedTuple):
         weights = weights.detach()
         if skipped and weights.ndim:
             # A skipped sample's NaN may have come back as its weight.
-            weights = weights.index_fill(0, torch.tensor([*skipped], device=weights.device), 0)
+            indexes = staging.to_device(torch.tensor([*skipped], device=CPU), weights.device)
+            weights = weights.index_fill(0, indexes, 0)
 
         # In two steps: the weights' device may lack the dtype.
         moved = functools.cache(lambda device, dtype: weights.to(device).to(dtype))

@@ -6,7 +6,6 @@ Copies run on the caller's current stream, behind whatever computes their source
 import functools
 import itertools
 import math
-import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -17,6 +16,7 @@ from ...protocol import torch_internals
 from ...protocol.codec import Array
 from ...protocol.errors import FleetError
 from ...protocol.tensors import to_array
+from . import device_events
 from .buffer_pool import BufferPool
 from .specs import CPU
 
@@ -49,8 +49,8 @@ def fetch(values: Sequence[Any]) -> tuple[list[Array], list[Callable[[], None]]]
         host.copy_(flat.resolve_conj().resolve_neg(), non_blocking=_has_streams(device))
         for at, view in zip(places, views, strict=True):
             arrays[at] = view
-    streams = map(torch.accelerator.current_stream, {at for at, _ in groups if _has_streams(at)})
-    return arrays, [functools.partial(_wait, stream.record_event()) for stream in streams]
+    devices = {device for device, _ in groups if _has_streams(device)}
+    return arrays, list(map(device_events.record, devices))
 
 
 class Delivery(NamedTuple):
@@ -77,6 +77,13 @@ def deliver(deliveries: Sequence[Delivery | None], pool: BufferPool) -> list[Any
         for at, tensor in zip(group, _send(list(group.values()), dtype, device), strict=True):
             tensors[at] = tensor
     return tensors
+
+
+def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """A small CPU tensor on the device. A plain `to` would wait for all the work queued there."""
+    if _has_streams(device):
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
 
 
 def dtype_on(device: torch.device, dtype: torch.dtype) -> torch.dtype:
@@ -127,10 +134,3 @@ def _has_streams(device: torch.device) -> bool:
     """Otherwise its copies block. On MPS, pinned memory is no CPU tensor: pytorch issue 181374."""
     accelerator = torch.accelerator.current_accelerator()
     return accelerator is not None and accelerator.type == device.type != "mps"
-
-
-def _wait(event: torch.Event) -> None:
-    """A `torch.Event` ignores ``blocking=True``: its own wait would spin on a worker's core."""
-    began = time.monotonic()
-    while not event.query():
-        time.sleep(min(1e-3, (time.monotonic() - began) / 16))

@@ -105,11 +105,11 @@ def test_copies_and_waits_are_counted_but_operators_are_not(accelerator):
     with accelerator.counting() as counts:
         x = pinned(3).to(accelerator.device, non_blocking=True)
         y = torch.cat([x, x.sin()]).to("cpu", non_blocking=True)
-    assert vars(counts) == {"copies_down": 1, "copies_up": 1, "waits": 0, "races": 0}
+    assert vars(counts) == {"copies_down": 1, "copies_up": 1, "waits": 0, "races": 0, "strays": 0}
     with accelerator.counting() as counts:
         y.to(accelerator.device).sum().item()
         recorded().synchronize()
-    assert vars(counts) == {"copies_down": 1, "copies_up": 1, "waits": 3, "races": 0}
+    assert vars(counts) == {"copies_down": 1, "copies_up": 1, "waits": 3, "races": 0, "strays": 0}
 
 
 def test_a_non_blocking_copy_loses_a_conjugate(accelerator):

@@ -14,6 +14,7 @@ from ....protocol import trees
 from ....protocol.leaves import ItemLeaf, KeyedLeaf, RowLeaf
 from ....protocol.tensors import dtype_name
 from ....protocol.trees import DictNode, NamedTupleNode, Tree
+from .. import staging
 from ..code.capture import Capture, refusal
 from ..specs import dtype_for_fn, is_dense
 from . import containers
@@ -220,9 +221,11 @@ def _sequences(packed: PackedSequence) -> list[torch.Tensor]:
     positions = torch.arange(int(sizes[0]), device="cpu")[:, None]
     present = positions < sizes
     steps = (sizes.cumsum(0) - sizes + positions)[present]
-    in_order = packed.data[steps.to(packed.data.device)].split(present.sum(1).tolist())
+    joined = packed.data[staging.to_device(steps, packed.data.device)]
+    in_order = joined.split(present.sum(1).tolist())
     if packed.unsorted_indices is None:
         return list(in_order)
+    # This waits for the device. Each sample's shape depends on the order, which lies there.
     return [in_order[position] for position in packed.unsorted_indices.tolist()]
 
 

@@ -11,6 +11,7 @@ import pytest
 import torch
 from plain import assert_same, loop
 from torch import nn
+from torch.nn.utils.rnn import pack_sequence
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
@@ -212,6 +213,60 @@ def test_call_is_cancelled_while_its_copy_is_under_way(accelerator, local):
     assert task.submit(numbers).cancel()
     accelerator.settle()
     assert task.submit(numbers).result() == [0, 1, 2]
+
+
+ENDINGS = {
+    "awaited": lambda fleet, x: fleet.layer(wave).submit(x).result().sum().backward(),
+    "cancelled": lambda fleet, x: fleet.loss(energy).submit(x).cancel(),
+    "never awaited": lambda fleet, x: fleet.loss(energy).submit(x),
+    "imap left early": lambda fleet, x: next(fleet.imap(float, x.detach()[:, 0].repeat(20))),
+}
+
+
+@pytest.mark.parametrize("ending", ENDINGS)
+def test_events_are_released_with_their_own_device_selected(accelerator, local, leaf, ending):
+    if torch.accelerator.device_count() < 2:
+        pytest.skip("needs two devices")
+    with accelerator.counting() as counts, torch.accelerator.device_index(1):
+        x = leaf(4, 3, device=f"{accelerator.device.type}:1")
+        for _ in range(10):
+            accelerator.keep_busy(0.005)
+            ENDINGS[ending](local, x)
+        assert_close(local.loss(energy)(x), loop(energy, x).mean())
+    assert counts.strays == 0
+
+
+def test_an_event_released_on_another_thread_is_counted_as_a_stray(accelerator):
+    if torch.accelerator.device_count() < 2:
+        pytest.skip("needs two devices")
+    with accelerator.counting() as counts, torch.accelerator.device_index(1):
+        events = [recorded()]
+        (thread := threading.Thread(target=events.clear)).start()
+        thread.join()
+    assert counts.strays == 1
+
+
+@pytest.mark.parametrize(("is_sorted", "waits"), [(True, 0), (False, 1)])
+def test_submit_of_packed_sequences_waits_only_for_their_order(
+    accelerator, local, leaf, is_sorted, waits
+):
+    sequences = [leaf(length, 2) for length in ((3, 2, 1) if is_sorted else (2, 1, 3))]
+    packed = pack_sequence(sequences, enforce_sorted=is_sorted)
+    with accelerator.counting() as counts:
+        accelerator.keep_busy()
+        pending = local.loss(energy, reduction="none").submit(packed)
+    assert counts.waits == waits
+    assert_same(pending.result(), loop(energy, sequences), sequences)
+
+
+@pytest.mark.filterwarnings("ignore:skipped 1 of 3")
+def test_backward_with_a_skipped_sample_does_not_wait(accelerator, local):
+    x = torch.tensor([1.0, 0.0, 2.0], device=accelerator.device, requires_grad=True)
+    criterion = local.loss(lambda x: x * (1 / x.item()), reduction="none", on_error="skip")
+    loss = criterion(x).nansum()
+    with accelerator.counting() as counts:
+        loss.backward()
+    assert (counts.waits, x.grad.tolist()) == (0, [1, 0, 0.5])
 
 
 def test_shared_constant_is_complete_before_it_is_used(accelerator, fleet):
