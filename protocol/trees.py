@@ -246,7 +246,9 @@ def assemble(
     else:
         import torch
 
-        value = torch.sparse_coo_tensor(items[0], items[1], tree.shape, check_invariants=True)
+        # Not as the argument `check_invariants`, with which torch 2.11 warns that checks are off.
+        with torch.sparse.check_sparse_tensor_invariants():
+            value = torch.sparse_coo_tensor(items[0], items[1], tree.shape)
     return value
 
 

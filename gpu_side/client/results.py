@@ -241,13 +241,14 @@ class Results:
     def _sparse_sum(self, spec: TensorSpec) -> torch.Tensor:
         by_unit = self._sparse[spec.key]
         indices, values = zip(*(by_unit[unit] for unit in sorted(by_unit)), strict=True)
-        total = torch.sparse_coo_tensor(
-            torch.from_numpy(np.concatenate(indices, 1)),
-            torch.from_numpy(np.concatenate(values)),
-            spec.shape,
-            device="cpu",
-            check_invariants=True,
-        )
+        # Not as the argument `check_invariants`, with which torch 2.11 warns that checks are off.
+        with torch.sparse.check_sparse_tensor_invariants():
+            total = torch.sparse_coo_tensor(
+                torch.from_numpy(np.concatenate(indices, 1)),
+                torch.from_numpy(np.concatenate(values)),
+                spec.shape,
+                device="cpu",
+            )
         return total.coalesce().to(spec.device)
 
 
