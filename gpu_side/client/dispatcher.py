@@ -8,12 +8,22 @@ import time
 from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any
 
 from ...protocol.codec import Array
 from ...protocol.errors import FleetError, ProtocolError
-from ...protocol.messages import Awaited, Begun, Cancel, Drop, Refused, Reply, Roster
+from ...protocol.messages import (
+    Awaited,
+    Begun,
+    Cancel,
+    Drop,
+    GroupTime,
+    Message,
+    Refused,
+    Reply,
+    Roster,
+)
 from ..inputs.parts import Store
+from .assignments import Assignment, RequestState
 from .exchange import Lease
 from .links.transport import Event, Heard, Left, Transport
 from .reports.progress import Stalls
@@ -21,25 +31,32 @@ from .reports.statistics import LOCAL, Statistics
 from .reports.timeline import Slice
 from .request import Request
 from .sample_errors import error_for, no_room
-from .scheduler import Assignment, Finish, RequestState, Retry, Scheduler, Send
+from .scheduler import Finish, Retry, Scheduler, Send
 
 log = logging.getLogger("lossfleet")
+
+_AboutAChunk = Reply | Begun | Awaited | Refused
 
 
 @dataclass
 class _Node:
-    address: str | None
-    counts: dict[str, float]
-    roster: Roster
+    """The trainer's session with one node, and the memory that must outlive the node's use."""
+
+    name: str  # its address, or LOCAL
+    counts: dict[str, float]  # its statistics
+    restarts: int  # of its workers, as it last said
     # By id, until the node says that no worker touches them any more.
     parts: dict[int, Array | None] = field(default_factory=dict)
     leases: dict[int, Lease] = field(default_factory=dict)
     drops: list[int] = field(default_factory=list)  # that it has not been told of
-    drops_are_old: bool = False
+    drops_are_old: bool = False  # they have waited for a chunk since the last tick
 
 
 class Dispatcher:
-    """`dropped` is where the store puts the ids of parts that have died."""
+    """Takes a fleet's requests to its nodes, and their replies to the requests.
+
+    `dropped` is where the store puts the ids of parts that have died.
+    """
 
     def __init__(
         self, transport: Transport, store: Store, dropped: deque[int], statistics: Statistics
@@ -72,16 +89,17 @@ class Dispatcher:
 
     def handle(self, events: Iterable[Event]) -> None:
         for event in events:
-            if type(event) is Heard:
+            if isinstance(event, Heard):
                 self._on_message(*event)
-            elif type(event) is Left:
+            elif isinstance(event, Left):
                 self._on_left(*event)
             else:
                 for request in list(self._requests.values()):
-                    self._fail(request, event[0])  # type: ignore[arg-type]
+                    self._fail(request, event.error)
             self._obey()
 
     def tick(self, now: float, patient: bool = True) -> None:
+        """Unless `patient`, the news of dropped parts does not wait for a chunk to carry it."""
         waiting = bool(self._requests) and not self._scheduler.workers
         self.handle(self._transport.tick(now, waiting))
         # Those whose cancelling a second Ctrl-C cut short.
@@ -119,41 +137,40 @@ class Dispatcher:
         request.ending.settle(error)
         self.take(request)
 
-    def _on_message(self, number: int, message: Any, address: str | None) -> None:
-        kind, now = type(message), time.perf_counter()
-        if kind is Roster:
+    def _on_message(self, number: int, message: Message, address: str | None) -> None:
+        now = time.perf_counter()
+        if isinstance(message, Roster):
             self._on_roster(number, message, address, now)
             return
-        node = self._nodes[number]
+        node, flights = self._nodes[number], self._scheduler.nodes[number].flights
         # A cancelled chunk may still be answered.
-        if kind is not Drop and (chunk := self._scheduler.nodes[number].flights.get(message.id)):
+        if isinstance(message, _AboutAChunk) and (chunk := flights.get(message.id)):
             request = self._requests[chunk.request]
-            if kind is Reply:
+            if isinstance(message, Reply):
                 self._on_reply(node, request, chunk, message, now)
-            elif kind is Begun:
+            elif isinstance(message, Begun):
                 self._scheduler.chunk_begun(chunk, now)
-            elif kind is Awaited:
-                self._stalls.hear(message, request, address or LOCAL)
-            elif kind is Refused:
-                self._fail(request, no_room(message, request, address or LOCAL))
-        for released in message.ids if kind is Drop else getattr(message, "released", ()):
-            node.parts.pop(released, None)
-            if released not in self._scheduler.nodes[number].flights:
-                node.leases.pop(released, None)
+            elif isinstance(message, Awaited):
+                self._stalls.hear(message, request, node.name)
+            else:
+                self._fail(request, no_room(message, request, node.name))
+        if isinstance(message, (Reply, Drop)):
+            for released in message.released if isinstance(message, Reply) else message.ids:
+                node.parts.pop(released, None)
+                if released not in flights:
+                    node.leases.pop(released, None)
 
     def _on_roster(self, number: int, roster: Roster, address: str | None, now: float) -> None:
         if number not in self._nodes:
             self._addresses[number] = address
-            self._nodes[number] = _Node(address, self._statistics.node(address), roster)
+            # A local node's earlier restarts are this fleet's too.
+            restarts = roster.restarts if address else 0
+            self._nodes[number] = _Node(address or LOCAL, self._statistics.node(address), restarts)
         node = self._nodes[number]
-        # A local node's earlier restarts are this fleet's too.
-        restarts = roster.restarts - (
-            node.roster.restarts if address or node.roster is not roster else 0
-        )
-        if restarts > 0:
-            node.counts["restarts"] += restarts
-            log.info("a worker on node %s is restarted", address or LOCAL)
-        node.roster, node.counts["workers"] = roster, roster.workers
+        if roster.restarts > node.restarts:
+            node.counts["restarts"] += roster.restarts - node.restarts
+            log.info("a worker on node %s is restarted", node.name)
+        node.restarts, node.counts["workers"] = roster.restarts, roster.workers
         self._scheduler.node_changed(number, roster.workers, now)
 
     def _on_left(self, number: int, cause: str) -> None:
@@ -162,6 +179,7 @@ class Dispatcher:
             self._scheduler.node_left(number, cause, time.perf_counter())
 
     def _abandon(self, node: _Node) -> None:
+        """The memory that the node's workers were to write to is never used again."""
         node.counts["workers"] = 0
         self._abandoned += [
             block
@@ -176,7 +194,7 @@ class Dispatcher:
         try:
             failure, size = request.exchange.accept(chunk, reply, node.leases[chunk.id])
         except Exception as error:
-            text = f"a reply from node {node.address or LOCAL} cannot be used: {error}"
+            text = f"a reply from node {node.name} cannot be used: {error}"
             self._fail(request, ProtocolError(text))
             return
         self._scheduler.chunk_done(chunk, (reply.ran, reply.seconds, reply.squares), failure, now)
@@ -190,20 +208,27 @@ class Dispatcher:
             self._statistics.note_ready(now)
         for start, stop, cause in reply.retries:
             self._note_retry(chunk, start, stop, cause)
-        for worker, start, stop, began, ended in reply.groups:
-            # A node's clock is not ours: its times are drawn back from when its reply arrived.
+        if reply.groups:
+            self._note_groups(node, request, reply.groups, now)
+
+    def _note_groups(
+        self, node: _Node, request: Request, groups: list[GroupTime], now: float
+    ) -> None:
+        """For a trace. A node's clock is not ours: its times count back from the reply's."""
+        for worker, start, stop, began, ended in groups:
             details = {
                 "start": start,
                 "stop": stop,
                 "order": request.purpose.order,
                 "samples": stop - start,
             }
-            tracks = f"node {node.address or LOCAL}", f"worker {worker}"
+            tracks = f"node {node.name}", f"worker {worker}"
             self._statistics.note(
                 Slice(*tracks, request.call.name, now + began, now + ended, details)
             )
 
     def _obey(self) -> None:
+        """Carries out the scheduler's instructions."""
         instructions = self._scheduler.instructions
         while instructions:
             instruction = instructions.popleft()

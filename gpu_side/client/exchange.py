@@ -14,10 +14,10 @@ from ..inputs.buffer_pool import BufferPool
 from ..inputs.call import Call
 from ..inputs.parts import Part
 from ..inputs.snapshot import Snapshot
+from .assignments import Assignment, Failure, GraphLocation, RequestState
 from .history import LastRequest
 from .planning import Plan
 from .results import Results
-from .scheduler import Assignment, Failure, GraphLocation, RequestState
 
 _UNKNOWN_COST = [0.0, 0.0, 0.0]
 

@@ -6,8 +6,8 @@ from typing import Any
 from ..inputs.call import Call
 from ..inputs.parts import Part
 from ..inputs.user_warnings import Once
+from .assignments import Speed
 from .planning import LayerOutput, Plan
-from .scheduler import Speed
 from .vectorizing import Vectorizing
 
 

@@ -12,8 +12,8 @@ from ...protocol.messages import CRASH, GONE, LOAD_CRASH, TIMEOUT, UNLOADABLE, R
 from ...protocol.plans import LAYER
 from ...protocol.work import WORKER_HAS
 from ..inputs.user_warnings import categories
+from .assignments import Failure
 from .request import Request
-from .scheduler import Failure
 
 
 def no_room(refused: Refused, request: Request, node: str) -> FleetError:

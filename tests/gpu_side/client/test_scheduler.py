@@ -11,16 +11,8 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
-from lossfleet.gpu_side.client.scheduler import (
-    Abort,
-    Failure,
-    Finish,
-    GraphLocation,
-    RequestState,
-    Retry,
-    Scheduler,
-    Send,
-)
+from lossfleet.gpu_side.client.assignments import Failure, GraphLocation, RequestState
+from lossfleet.gpu_side.client.scheduler import Abort, Finish, Retry, Scheduler, Send
 from lossfleet.protocol.messages import GONE, RAISED
 from lossfleet.protocol.sums import block_size
 
@@ -54,7 +46,7 @@ class Cluster(RuleBasedStateMachine):
         super().__init__()
         self.scheduler, self.now = Scheduler(itertools.count(1)), 0.0
         self.numbers, self.workers, self.speeds = itertools.count(1), {}, {}
-        self.flying, self.live, self.guilty, self.homes = {}, {}, {}, {}
+        self.flying, self.live, self.guilty, self.graphs = {}, {}, {}, {}
 
     def obey(self):
         for instruction in drained(self.scheduler):
@@ -76,7 +68,7 @@ class Cluster(RuleBasedStateMachine):
             # It has no inputs, so it is of use only where its graphs are.
             assert (
                 GraphLocation(chunk.follows, chunk.node, chunk.start, chunk.stop)
-                in self.homes[request]
+                in self.graphs[request]
             )
         else:
             assert chunk.stop - chunk.start <= max(request.most, request.block)
@@ -92,16 +84,16 @@ class Cluster(RuleBasedStateMachine):
         units=st.integers(1, 40),
         block=st.sampled_from([0, 0, 1, 3]),
         most=st.sampled_from([1, 5, 1 << 30]),
-        homes=st.lists(st.integers(1, 4), max_size=3),
+        graphs=st.lists(st.integers(1, 4), max_size=3),
     )
-    def submit(self, units, block, most, homes):
+    def submit(self, units, block, most, graphs):
         request, width = RequestState(units, self.speeds, 0, block, most), 16 * (block or 1)
         self.live[request], self.guilty[request] = Counter(), set()
-        self.homes[request] = [
+        self.graphs[request] = [
             GraphLocation(1000 + start, node, start, min(units, start + width))
-            for start, node in zip(range(0, units, width), itertools.cycle(homes))
+            for start, node in zip(range(0, units, width), itertools.cycle(graphs))
         ]
-        self.scheduler.submitted(request, self.homes[request], self.now)
+        self.scheduler.submitted(request, self.graphs[request], self.now)
         self.obey()
 
     @rule(workers=st.integers(1, 3))

@@ -1,0 +1,113 @@
+"""What the scheduler keeps of each request, chunk and node."""
+
+import copy
+from collections import deque
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from ...protocol.cost import Cost
+
+
+@dataclass(slots=True)
+class Speed:
+    """What one node has shown of one function."""
+
+    cost: Cost = field(default_factory=Cost)
+    rested: int = 0  # requests in a row of which it got nothing
+    interval: int = 2  # after how many it gets one sample, in case it is faster now
+
+    def copy(self) -> "Speed":
+        return Speed(copy.copy(self.cost), self.rested, self.interval)
+
+
+class Failure(NamedTuple):
+    """How a unit failed, the text that says why, and the node that it ran on."""
+
+    unit: int
+    how: str
+    text: str
+    node: int
+
+
+class GraphLocation(NamedTuple):
+    """A forward chunk whose workers have kept their graphs."""
+
+    id: int
+    node: int
+    start: int
+    stop: int
+
+
+@dataclass(eq=False)
+class RequestState:
+    """What the scheduler knows of a request: its size, and which of its units are where."""
+
+    units: int
+    speeds: dict[int, Speed]  # by node; it outlives the request
+    retries: int
+    block: int = 0  # if not 0, chunks are subtrees of a `SumTree` with leaves this long
+    most: int = 1 << 30  # units in a chunk, for their bytes
+    together: int = 0  # if not 0, a worker runs up to so many units in about the time of one
+
+    # The ranges of units that wait for a node, and how many units they hold.
+    queue: deque[tuple[int, int]] = field(default_factory=deque, init=False)
+    queued: int = field(default=0, init=False)
+    flights: set["Assignment"] = field(default_factory=set, init=False)  # sent, and not answered
+    losses: dict[int, int] = field(default_factory=dict, init=False)  # by a chunk's start
+    failure: Failure | None = field(default=None, init=False)  # the lowest that ends it
+    over: bool = field(default=False, init=False)
+
+    def seconds_a_unit(self, node: int) -> float:
+        """On one of that node's workers; 0 if it is unknown."""
+        speed = self.speeds.get(node)
+        return speed.cost.mean if speed and speed.cost.weight else 0.0
+
+    def take(self, size: int) -> tuple[int, int]:
+        """Takes a range of up to that many units from the queue; but at least one block."""
+        start, end = self.queue.popleft()
+        if self.block:
+            size = self._widest_subtree(start, min(end, start + size))
+        stop = min(end, start + size)
+        if stop < end:
+            self.queue.appendleft((stop, end))
+        self.queued -= stop - start
+        return start, stop
+
+    def _widest_subtree(self, start: int, stop: int) -> int:
+        width = self.block
+        while (
+            start + width < stop
+            and start % (2 * width) == 0
+            and min(start + 2 * width, self.units) <= stop
+        ):
+            width *= 2
+        return width
+
+
+@dataclass(eq=False, slots=True)
+class Assignment:
+    """A chunk as the scheduler sees it: a range of a request's units, given to a node."""
+
+    id: int
+    request: RequestState
+    node: int
+    start: int
+    stop: int
+    sent_at: float
+    seconds: float  # for which it should keep its node busy; 0 if that is unknown
+    follows: int = 0  # the forward chunk whose graphs it uses
+    begun: bool = True  # or nothing waits for it to begin
+    probe: bool = False  # it finds out whether a slow node has become faster
+
+
+@dataclass(eq=False)
+class NodeLoad:
+    """A node as the scheduler sees it: its workers, and the chunks that it has not answered."""
+
+    workers: int  # none while it drains
+    flights: dict[int, Assignment] = field(default_factory=dict)  # by id
+    busy_until: float = 0.0  # when those should have ended
+
+    @property
+    def has_room(self) -> bool:
+        return self.workers > 0 and len(self.flights) < 4 * self.workers + 8
