@@ -5,13 +5,17 @@ from dataclasses import dataclass
 
 # How many of the earlier samples an estimate rests on.
 _MEMORY = 48
+# Evening out fewer seconds than this costs more in tickets than it gains.
+WORTH_A_TICKET = 0.001
 
 
 @dataclass(slots=True)
 class Cost:
-    weight: float = 0.0
-    seconds: float = 0.0
-    squares: float = 0.0
+    """The running times of recent samples, in which older ones weigh less."""
+
+    weight: float = 0.0  # how many samples it stands for; 0 if nothing is known
+    seconds: float = 0.0  # the sum of their times
+    squares: float = 0.0  # and of the squares of those
     # Timed on workers that ran the function for the first time, and perhaps compiled it.
     provisional: bool = True
 
@@ -23,6 +27,16 @@ class Cost:
     def spread(self) -> float:
         """The standard deviation over the mean."""
         return math.sqrt(max(0.0, self.squares / self.weight / self.mean**2 - 1))
+
+    @property
+    def is_uneven(self) -> bool:
+        """Whether samples' times differ by so much that their order matters."""
+        return self.squares / self.weight - self.mean**2 > WORTH_A_TICKET**2
+
+    @property
+    def slow_sample(self) -> float:
+        """The time of a typical slow sample: the mean, with each weighed by its own time."""
+        return self.squares / self.seconds
 
     def observe(self, count: int, seconds: float, squares: float, first_run: bool) -> None:
         """`first_run`: nothing was known when these samples were handed out."""

@@ -101,6 +101,7 @@ class ChunkMessage(NamedTuple):
     sum_at: int
     cost: list[float]  # the numbers of a `Cost`
     omit: list[int]  # units that an earlier request skipped
+    first: list[int]  # units to start before the others, each alone; with blocks, their starts
     graphs: int  # if not 0, workers keep their graphs, and the node the inputs, under this part
     follows: int  # if not 0, the chunk whose inputs come first and whose groups to follow
     trace: bool
@@ -233,12 +234,18 @@ def _is_valid_chunk(chunk: ChunkMessage) -> bool:
     marks = (chunk.stop - chunk.start) * plan.marks
     return (
         _are_integers([*chunk.inputs_at, *chunk.needs, *chunk.parts, *chunk.drops, *chunk.omit])
+        and (not chunk.first or _is_an_order(chunk, plan.block or 1))
         and _are_bytes([*chunk.inputs, *chunk.parts.values()])
         and 0 <= chunk.start < chunk.stop <= plan.units
         and 0 < marks <= chunk.rows_size <= chunk.results_size < _MOST
         and list(map(type, chunk.cost)) == [float] * 3
         and _is_a_cost(*chunk.cost)
     )
+
+
+def _is_an_order(chunk: ChunkMessage, block: int) -> bool:
+    first, starts = chunk.first, range(chunk.start, chunk.stop, block)
+    return _are_integers(first) and len({at for at in first if at in starts}) == len(first)
 
 
 def _is_valid_reply(reply: Reply) -> bool:

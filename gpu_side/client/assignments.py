@@ -2,10 +2,12 @@
 
 import copy
 from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ...protocol.cost import Cost
+from .largest_first import EQUAL_SIZES, SampleSizes
 
 
 @dataclass(slots=True)
@@ -48,6 +50,7 @@ class RequestState:
     block: int = 0  # if not 0, chunks are subtrees of a `SumTree` with leaves this long
     most: int = 1 << 30  # units in a chunk, for their bytes
     together: int = 0  # if not 0, a worker runs up to so many units in about the time of one
+    sizes: SampleSizes = EQUAL_SIZES
 
     # The ranges of units that wait for a node, and how many units they hold.
     queue: deque[tuple[int, int]] = field(default_factory=deque, init=False)
@@ -61,6 +64,13 @@ class RequestState:
         """On one of that node's workers; 0 if it is unknown."""
         speed = self.speeds.get(node)
         return speed.cost.mean if speed and speed.cost.weight else 0.0
+
+    def gains_from_order(self, node: int) -> bool:
+        """Whether it may pay to start the largest samples first, if some are larger."""
+        if self.together or not self.sizes.edges:
+            return False
+        speed = self.speeds.get(node)
+        return not (speed and speed.cost.weight) or speed.cost.is_uneven
 
     def take(self, size: int) -> tuple[int, int]:
         """Takes a range of up to that many units from the queue; but at least one block."""
@@ -98,6 +108,7 @@ class Assignment:
     follows: int = 0  # the forward chunk whose graphs it uses
     begun: bool = True  # or nothing waits for it to begin
     probe: bool = False  # it finds out whether a slow node has become faster
+    first: Sequence[int] = ()  # the units or blocks that start before the others, in order
 
 
 @dataclass(eq=False)

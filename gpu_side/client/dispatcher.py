@@ -3,15 +3,17 @@
 One thread at a time calls it. Whatever goes wrong with one request ends that request alone.
 """
 
+import itertools
 import logging
 import time
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from ...protocol.codec import Array
 from ...protocol.errors import FleetError, ProtocolError
 from ...protocol.messages import (
+    TIMEOUT,
     Awaited,
     Begun,
     Cancel,
@@ -21,6 +23,7 @@ from ...protocol.messages import (
     Refused,
     Reply,
     Roster,
+    UnitFailure,
 )
 from ..inputs.parts import Store
 from .assignments import Assignment, RequestState
@@ -207,7 +210,7 @@ class Dispatcher:
         if now < self._statistics.ready:
             self._statistics.note_ready(now)
         for start, stop, cause in reply.retries:
-            self._note_retry(chunk, start, stop, cause)
+            self._note_retry(chunk, start, stop, cause, reply.failures)
         if reply.groups:
             self._note_groups(node, request, reply.groups, now)
 
@@ -278,10 +281,25 @@ class Dispatcher:
                 if part in node.parts:
                     node.drops.append(part)
 
-    def _note_retry(self, chunk: Assignment, start: int, stop: int, cause: str) -> None:
+    def _note_retry(
+        self,
+        chunk: Assignment,
+        start: int,
+        stop: int,
+        cause: str,
+        failures: Sequence[UnitFailure] = (),
+    ) -> None:
+        """Units `start` to `stop` were lost. They ran again, but for the samples that timed out."""
         if (request := self._requests.get(chunk.request)) is None:
             return
-        address = self._addresses[chunk.node]
-        self._statistics.node(address)["retries"] += 1
-        where = request.sample_of(start), request.sample_of(stop - 1), address or LOCAL
-        log.warning("retrying samples %d to %d, lost on node %s: %s", *where, cause)
+        first, end = request.sample_of(start), request.sample_of(stop - 1) + 1
+        late = {request.sample_of(each.unit) for each in failures if each.how == TIMEOUT}
+        gaps = sorted({first - 1, end, *(index for index in late if first <= index < end)})
+        runs = [f"{a + 1} to {b - 1}" for a, b in itertools.pairwise(gaps) if b - a > 1]
+        if runs:
+            address = self._addresses[chunk.node]
+            self._statistics.node(address)["retries"] += 1
+            samples = " and ".join(runs)
+            log.warning(
+                "retrying samples %s, lost on node %s: %s", samples, address or LOCAL, cause
+            )

@@ -16,6 +16,7 @@ from ..inputs.parts import Part
 from ..inputs.snapshot import Snapshot
 from .assignments import Assignment, Failure, GraphLocation, RequestState
 from .history import LastRequest
+from .largest_first import SampleSizes
 from .planning import Plan
 from .results import Results
 
@@ -55,6 +56,8 @@ class Exchange:
         self.plan, self._store, self._last, self._snapshots = plan, store, last, snapshots
         self.state = RequestState(node.units, last.speeds, node.retries, node.block)
         self.state.together = node.together
+        if edges := snapshots[0].record_edges:
+            self.state.sizes = SampleSizes(edges, pieces)
         self.results = Results(plan, pool, is_shared=store.arena is not None)
         self.failures: list[Failure] = []  # of the units to skip
         self.last_crash = ""  # what last took a worker down, with no sample to blame
@@ -130,6 +133,7 @@ class Exchange:
             sum_at=sum_at,
             cost=[cost.weight, cost.seconds, cost.squares] if cost else _UNKNOWN_COST,
             omit=self._omitted_among(start, stop),
+            first=list(chunk.first),
             graphs=self.graphs.id if self.graphs and uses_graphs else 0,
             follows=chunk.follows,
             trace=trace,

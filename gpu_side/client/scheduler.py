@@ -14,6 +14,7 @@ from ...protocol.cost import Cost
 from ...protocol.messages import GONE
 from ...protocol.network.connection import LANES
 from .assignments import Assignment, Failure, GraphLocation, NodeLoad, RequestState, Speed
+from .largest_first import ORDERED_PER_WORKER
 from .shares import shares
 
 # About how long a chunk keeps its node busy, so that nodes can join, leave and even out.
@@ -158,7 +159,10 @@ class Scheduler:
         for node in nodes:
             if sizes.get(node) and request.queued:
                 start, stop = request.take(min(sizes[node], self._longest_chunk(request, node)))
-                sent.append(self._send(request, node, start, stop, now))
+                sent.append(chunk := self._send(request, node, start, stop, now))
+                if request.gains_from_order(node):
+                    workers = self.nodes[node].workers
+                    chunk.first = request.sizes.largest_first(start, stop, request.block, workers)
         for chunk in sent:
             chunk.begun = not request.queued
         return bool(sent)
@@ -179,10 +183,17 @@ class Scheduler:
         ]
 
     def _longest_chunk(self, request: RequestState, node: int) -> int:
-        seconds = request.seconds_a_unit(node)
+        seconds, workers = request.seconds_a_unit(node), self.nodes[node].workers
         per_worker = max(1, int(_CHUNK_SECONDS / seconds)) if seconds else 1
         per_worker = max(per_worker, request.block or request.together)
-        return min(request.most, self.nodes[node].workers * per_worker)
+        # Only the samples of one chunk can be put in order. But a node of unknown speed must not
+        # take work that others might do sooner.
+        may_grow = per_worker < ORDERED_PER_WORKER and (seconds or len(self.nodes) == 1)
+        if may_grow and workers > 1 and request.gains_from_order(node):
+            start, end = request.queue[0]
+            if request.sizes.differ(start, min(end, start + workers * ORDERED_PER_WORKER)):
+                per_worker = ORDERED_PER_WORKER
+        return min(request.most, workers * per_worker)
 
     def _probe_slow_nodes(self, request: RequestState, now: float) -> None:
         """A node too slow to be given a share gets one unit, at growing intervals."""

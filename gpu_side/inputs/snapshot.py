@@ -57,7 +57,7 @@ class Snapshot:
         self._store, self._count = store, count
         # For all that has one slice a sample: where it starts in the block, and a slice's bytes.
         self._slices: list[tuple[int, int]] = []
-        self._record_edges: list[int] = []  # where each sample's record starts, and the last ends
+        self.record_edges: list[int] = []  # where each sample's record starts, and the last ends
         arrays, self._waits = staging.fetch(values)
         self._fetched: _Fetched | None = _Fetched(specs, arrays, items, lifetimes)
         if not self._waits:
@@ -93,7 +93,7 @@ class Snapshot:
     def spans(self, first: int, stop: int) -> list[tuple[int, int]]:
         """The inputs of a chunk of those samples: each one's start in the block, and its size."""
         found = [(at + first * size, (stop - first) * size) for at, size in self._slices]
-        if edges := self._record_edges:
+        if edges := self.record_edges:
             found.append((edges[first], edges[stop] - edges[first]))
         return found
 
@@ -115,10 +115,10 @@ class Snapshot:
         if packed:
             self._slices.append((size, _OFFSET_BYTES))
             size += aligned(count * _OFFSET_BYTES)
-            self._record_edges.append(size)
+            self.record_edges.append(size)
             for pieces in packed:
                 size += sum(map(len, pieces))
-                self._record_edges.append(size)
+                self.record_edges.append(size)
         self.block, self.address = self._store.block(size)
         forms = []
         for (key, array), (at, _) in zip(rows.items(), self._slices, strict=False):
@@ -126,9 +126,9 @@ class Snapshot:
             forms.append(Form(key, array.dtype.str, list(array.shape[1:])))
         if packed:
             offsets_at, _ = self._slices[-1]
-            np.ndarray(count, np.int64, self.block, offsets_at)[:] = self._record_edges[:-1]
+            np.ndarray(count, np.int64, self.block, offsets_at)[:] = self.record_edges[:-1]
             every_piece = [piece for pieces in packed for piece in pieces]
-            records.lay_out(every_piece, self.block[self._record_edges[0] :])
+            records.lay_out(every_piece, self.block[self.record_edges[0] :])
         return forms
 
     def _bundle(self, by_lifetime: list[dict[str, Array]]) -> Places:

@@ -16,7 +16,7 @@ from .blame import Deaths
 from .group_size import group_size
 from .queues import AnyChunk, GraphLocation, Group, QueuedChunk, TrainerQueue
 
-# After a failure, earlier samples get this long to fail too: the plain loop would name the first.
+# After a failure, earlier samples that are still running get this long to fail too.
 _PATIENCE = 0.25
 # A request with less than this left for each worker is about to end.
 _SHORT_SECONDS = 0.5
@@ -84,7 +84,8 @@ class Dealer(Generic[AnyChunk]):
             self._active[trainer] = None
         chunk.unfinished = chunk.stop - chunk.start
         if not graphs:
-            self._enqueue(chunk, chunk.start, chunk.stop)
+            for start, stop in chunk.ranges_in_order():
+                self._enqueue(chunk, start, stop)
         for start, stop, worker in graphs:
             if worker in self._alive:
                 self._pinned.setdefault(worker, deque()).append(_PinnedGroup(chunk, start, stop))
@@ -264,6 +265,9 @@ class Dealer(Generic[AnyChunk]):
                 chunk.omit.add(unit)
             if how in OUTSIDE_SAMPLES or not chunk.skip:
                 self._fail(chunk, unit, now)
+            if how in OUTSIDE_SAMPLES:
+                # Earlier units would only kill more workers.
+                self._stop_waiting(chunk)
         return verdict.cuts
 
     def _run_again(self, group: Group[AnyChunk], cuts: Sequence[int], cause: str) -> None:
@@ -271,16 +275,23 @@ class Dealer(Generic[AnyChunk]):
         self.instructions.append(Undo(group))
         if chunk.has_failed:
             return
-        chunk.reruns.append(Rerun(group.start, group.stop, cause))
+        if not chunk.omit.issuperset(range(group.start, group.stop)):
+            chunk.reruns.append(Rerun(group.start, group.stop, cause))
         edges = sorted({group.start, group.stop, *cuts}, reverse=True)
         for stop, start in itertools.pairwise(edges):
             self._enqueue(chunk, start, stop, in_front=True)
 
     def _fail(self, chunk: AnyChunk, unit: int, now: float) -> None:
-        if not chunk.over:
-            chunk.failed_at = min(chunk.failed_at, unit)
-            self._failing.setdefault(chunk, now + _PATIENCE)
+        """From now on only earlier units run, since the plain loop would name the first."""
+        if chunk.over:
+            return
+        chunk.failed_at = min(chunk.failed_at, unit)
+        earlier = sorted(each for each in chunk.queue if each[0] < chunk.failed_at)
+        chunk.queue, chunk.queued = deque(earlier), sum(stop - start for start, stop in earlier)
+        if not earlier:
             self._stop_waiting(chunk)
+        # A unit that later ones have overtaken has had no head start, so it gets all its time.
+        self._failing.setdefault(chunk, math.inf if earlier or chunk.first else now + _PATIENCE)
 
     def _settle(self, chunk: AnyChunk, now: float) -> None:
         """Answers or releases the chunk, if the time for that has come."""
@@ -296,7 +307,7 @@ class Dealer(Generic[AnyChunk]):
     def _has_waited(self, chunk: AnyChunk, now: float) -> bool:
         """Whether a failed chunk need wait no longer for an earlier sample to fail too."""
         earlier_runs = any(group.start <= chunk.failed_at for group in chunk.running)
-        return not earlier_runs or now >= self._failing[chunk]
+        return not (earlier_runs or chunk.queue) or now >= self._failing[chunk]
 
     def _end(self, chunk: AnyChunk) -> None:
         chunk.over = True

@@ -2,12 +2,11 @@
 
 import math
 
-from ...protocol.cost import Cost
+from ...protocol.cost import WORTH_A_TICKET, Cost
 
-# Holding back less work than this costs more in tickets than it gains in balance.
-_WORTH_A_ROUND = 0.001
-# Bounds the work that a death wastes, and the wait of another call.
-_LONGEST_GROUP = 0.5
+# A ticket costs next to nothing beside this much work. A longer group would only waste more at a
+# death, keep another call waiting, and hold more samples behind one that proves slow.
+_LONGEST_GROUP = 0.05
 # Even samples that cost the same end at different times, since cores differ from moment to moment.
 _DRIFT = 0.05
 
@@ -24,6 +23,11 @@ def group_size(cost: Cost, remaining: int, workers: int, together: int = 0) -> i
         return math.ceil(share / math.ceil(share / together))
     if not cost.weight:
         return 1
-    reserve = share * min(0.6, 2 * (_DRIFT + cost.spread / math.sqrt(share)))
-    size = share if reserve * cost.mean < _WORTH_A_ROUND else math.ceil(share - reserve)
-    return max(1, min(size, int(_LONGEST_GROUP / cost.mean)))
+    mean, spread = cost.mean, cost.spread
+    reserve = share * min(0.6, 2 * (_DRIFT + spread / math.sqrt(share)))
+    size = share if reserve * mean < WORTH_A_TICKET else math.ceil(share - reserve)
+    if workers > 1 and cost.is_uneven:
+        # Slow samples may be neighbours. Even a group of nothing else must end within the time of
+        # a share, or some would still wait in it when the other workers are idle.
+        size = min(size, int(share * mean / cost.slow_sample))
+    return max(1, min(size, int(_LONGEST_GROUP / mean)))

@@ -2,6 +2,7 @@
 
 import math
 from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -46,6 +47,7 @@ class QueuedChunk:
     block: int = 0  # if not 0, each group is this long, and has a sum to itself
     omit: set[int] = field(default_factory=set)  # units that workers pass over
     together: int = 0  # if not 0, a group's samples run at once, and there should be up to so many
+    first: Sequence[int] = ()  # units that start before the others, each alone or with its block
 
     # The ranges of units that wait for any worker, and how many units they hold.
     queue: deque[tuple[int, int]] = field(default_factory=deque, init=False)
@@ -69,6 +71,17 @@ class QueuedChunk:
     @property
     def has_failed(self) -> bool:
         return self.failed_at < math.inf
+
+    def ranges_in_order(self) -> list[tuple[int, int]]:
+        """All its units: those that go `first`, then the others in the batch's order."""
+        width = self.block or 1
+        ranges = [(start, min(start + width, self.stop)) for start in self.first]
+        done = self.start
+        for start, stop in [*sorted(ranges), (self.stop, self.stop)]:
+            if done < start:
+                ranges.append((done, start))
+            done = stop
+        return ranges
 
 
 AnyChunk = TypeVar("AnyChunk", bound=QueuedChunk)

@@ -29,7 +29,7 @@ CHUNK = ChunkMessage(
     id=1, request=2, plan=codec.pack(PLAN), start=4, stop=8, body=[3, 1 << 70, [[5]], 0],
     inputs=[SMALL, LARGE, SMALL[:0]], inputs_at=[], needs=[3, 5], parts={3: SMALL}, drops=[4],
     rows_size=128, results_size=4096, results_at=NOWHERE, sum_at=NOWHERE, cost=[4.0, 0.5, 0.1],
-    omit=[6], graphs=0, follows=0, trace=False, more=True,
+    omit=[6], first=[], graphs=0, follows=0, trace=False, more=True,
 )  # fmt: skip
 REPLY = Reply(
     id=1, results=[LARGE], recorded=32, records=[SMALL], sum=[[0, SMALL]],

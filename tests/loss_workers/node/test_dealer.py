@@ -41,6 +41,7 @@ class Written:
     deaths_outside_samples: int = 0
     may_fail: bool = False
     must_fail: bool = False
+    overtaken: bool = False  # some of its units have waited while later ones ran
     died_loading: bool = False
     ended: str = ""
     released: bool = False
@@ -88,15 +89,20 @@ class Node(RuleBasedStateMachine):
         summed=st.booleans(),
         block=st.sampled_from([0, 0, 1, 3]),
         omit=st.sets(st.integers(0, 12), max_size=2),
+        largest=st.lists(picks, max_size=3),
         graphs=st.just([]) | st.lists(picks, min_size=1, max_size=4),
     )
-    def chunk_arrives(self, trainer, request, first, count, seconds, omit, graphs, **options):
+    def chunk_arrives(
+        self, trainer, request, first, count, seconds, omit, largest, graphs, **options
+    ):
         start, stop = 12 * first, 12 * first + count
         omit = {start + unit for unit in omit if unit < count}
         cost, workers = cost_of(seconds), self.alive + self.dead[-1:]
         chunk = QueuedChunk(
             self.trainers[trainer], request, start, stop, cost, omit=omit, **options
         )
+        starts = range(start, stop, chunk.block or 1)
+        chunk.first = list(dict.fromkeys(starts[at % len(starts)] for at in largest))
         self.chunks[chunk] = Written(set(omit))
         edges = itertools.pairwise([*range(start, stop, chunk.block or 4), stop])
         pairs = zip(edges, itertools.cycle(graphs))
@@ -181,7 +187,7 @@ class Node(RuleBasedStateMachine):
     @rule(seconds=st.sampled_from([0.01, 0.3, 100.0]))
     def time_passes(self, seconds):
         self.now += seconds
-        failing = [written for written in self.chunks.values() if written.must_fail]
+        failing = [each for each in self.chunks.values() if each.must_fail and not each.overtaken]
         self.dealer.time_passed(self.now)
         self.advance()
         assert seconds < 0.3 or all(written.ended for written in failing)
@@ -264,6 +270,8 @@ class Node(RuleBasedStateMachine):
             instruction = self.dealer.instructions.popleft()
             carry_out = {Undo: self.undo, Abort: self.abort, Finish: self.reply, Release: self.free}
             carry_out[type(instruction)](*instruction)
+        for chunk, written in self.chunks.items():
+            written.overtaken |= bool(chunk.first or (chunk.has_failed and chunk.queue))
         while group := self.dealer.next_group(self.now):
             self.begin(group)
 
@@ -273,6 +281,7 @@ class Node(RuleBasedStateMachine):
         assert not written.ended
         assert chunk.start <= group.start < group.stop <= chunk.stop
         assert not any(written.rows[unit] for unit in units(group))
+        assert group.start < chunk.failed_at
         for other in self.groups_of(chunk):
             assert not written.died_loading
             assert other.stop <= group.start or group.stop <= other.start
@@ -452,6 +461,53 @@ def test_a_failure_waits_a_moment_for_earlier_samples_only():
     assert [type(each) for each in dealer.instructions] == [Finish, Abort]
 
 
+@pytest.mark.parametrize(
+    ("block", "first", "expected"),
+    [
+        (0, [5, 1, 6], [(5, 6), (1, 2), (6, 7), (0, 1), (2, 5), (7, 10)]),
+        (4, [8, 0], [(8, 10), (0, 4), (4, 8)]),
+    ],
+)
+def test_the_units_that_go_first_start_first_and_blocks_stay_whole(block, first, expected):
+    dealer, dealt = dealer_of(1), []
+    add(dealer, 10, seconds=1e-6, block=block, first=first)
+    while groups := deal(dealer):
+        dealt += [(group.start, group.stop) for group in groups]
+        finish(dealer, *groups, seconds=1e-6)
+    assert dealt == expected
+
+
+def test_a_failure_waits_for_all_the_earlier_samples_that_it_has_overtaken():
+    dealer = dealer_of(2)
+    chunk = add(dealer, 6, first=[3, 5])
+    failing, later = deal(dealer)
+    finish(dealer, failing, failed_at=3)
+    for start, failed_at in [(0, -1), (1, 1)]:
+        [earlier] = deal(dealer)
+        dealer.time_passed(100.0)
+        assert earlier.start == start and not dealer.instructions
+        finish(dealer, earlier, failed_at, now=100.0)
+    assert (list(dealer.instructions), chunk.failed_at) == ([Finish(chunk), Abort(later)], 1)
+
+
+@pytest.mark.parametrize("slow_from", [0, 13, 29])
+def test_slow_neighbours_end_as_soon_as_if_each_sample_had_its_own_ticket(slow_from):
+    seconds = [0.1 if slow_from <= unit < slow_from + 3 else 0.002 for unit in range(32)]
+    free = [0.0] * 4
+    for each in seconds:
+        heapq.heapreplace(free, free[0] + each)
+    dealer, now, ends = dealer_of(4), 0.0, []
+    add(dealer, 32).cost = Cost(32.0, sum(seconds), sum(each**2 for each in seconds), False)
+    while (groups := deal(dealer, now)) or ends:
+        for group in groups:
+            times = seconds[group.start : group.stop]
+            heapq.heappush(ends, (now + sum(times), group.worker, times))
+        now, worker, times = heapq.heappop(ends)
+        dealer.group_finished(worker, (len(times), sum(times), sum(t**2 for t in times)), -1, now)
+        dealer.worker_free(worker)
+    assert now == pytest.approx(max(free))
+
+
 def deaths_until_it_ends(dealer, chunk, doing):
     """`doing(group)` is what its worker dies in, or None if it does not."""
     deaths = 0
@@ -499,8 +555,8 @@ def test_samples_that_run_together_get_even_shares_with_no_reserve(remaining, si
 
 @pytest.mark.parametrize(
     ("seconds", "least", "most"),
-    [(0, 1, 1), (1e-6, 250, 250), (1e-3, 200, 249), (0.1, 4, 5), (9.0, 1, 1)],
-    ids=["unknown", "too cheap to hold back", "a reserve", "half a second", "one long sample"],
+    [(0, 1, 1), (1e-6, 250, 250), (1e-4, 200, 249), (0.01, 4, 5), (9.0, 1, 1)],
+    ids=["unknown", "too cheap to hold back", "a reserve", "long enough", "one long sample"],
 )
 def test_groups_are_sized_by_the_cost_of_a_sample(seconds, least, most):
     assert least <= group_size(cost_of(seconds), 1000, 4) <= most
