@@ -91,8 +91,10 @@ class Program:
             return value
 
         self.scope.leaf = noting
+        # torch 2.11 warns as it unpickles a sparse tensor, unless this choice has been made.
+        sparse_checks: Any = torch.sparse.check_sparse_tensor_invariants
         try:
-            with reads:
+            with sparse_checks(sparse_checks.is_enabled()), reads:
                 # The pickles in between fill in the user's modules.
                 self.objects, *_, self.modules = unpickle(data.data, self.scope, made)
         finally:
