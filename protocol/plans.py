@@ -16,6 +16,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple, Self, TypeAlias
 
 from . import trees
+from .settings import Settings
 from .trees import Tree
 
 # The kinds of call, and the sources of gradients.
@@ -83,7 +84,7 @@ class CallPlan(NamedTuple):
     eps: float | None
     draws: int
     dtype: str  # for a result that is a plain number
-    settings: list[Any]
+    settings: Settings
     has_aux: bool
     check_finite: bool
 
@@ -96,6 +97,7 @@ class CallPlan(NamedTuple):
             vjp=trees.read(plan.vjp),
             arguments=trees.read_each(plan.arguments),
             keywords={name: trees.read(tree) for name, tree in plan.keywords.items()},
+            settings=Settings(*plan.settings),
         )
 
 

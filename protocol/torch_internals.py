@@ -5,6 +5,7 @@ this module loads without torch, and a name that a new torch lacks stops only th
 it, with an error that says which. A test looks up every name, and lists those that are gone.
 """
 
+import functools
 import operator
 import pkgutil
 import sys
@@ -46,6 +47,24 @@ NAMES = {
     "without_dispatch_modes": "torch._C:_DisableTorchDispatch",
     "without_function_modes": "torch._C:DisableTorchFunction",
     "current_backward": "torch._C:_current_graph_task_id",
+    # Modes.
+    "deterministic_algorithms": "torch._C:_get_deterministic_algorithms",
+    "deterministic_only_warns": "torch._C:_get_deterministic_algorithms_warn_only",
+    "set_deterministic_algorithms": "torch._C:_set_deterministic_algorithms",
+    "function_mode_count": "torch._C:_len_torch_function_stack",
+    "function_modes": "torch.overrides:_get_current_function_mode_stack",
+    "dispatch_mode_count": "torch._C:_len_torch_dispatch_stack",
+    "dispatch_modes": "torch.utils._python_dispatch:_get_current_dispatch_mode_stack",
+    # Operators, and scripted modules.
+    "OperatorNamespace": "torch._ops:_OpNamespace",
+    "OperatorPacket": "torch._ops:OpOverloadPacket",
+    "OperatorOverload": "torch._ops:OpOverload",
+    "CustomOperator": "torch._library.custom_ops:CustomOpDef",
+    "operator_schemas": "torch._C:_jit_get_schemas_for_operator",
+    "defined_operators": "torch.library:_defs",
+    "custom_operators": "torch._library.custom_ops:OPDEFS",
+    "CompiledModule": "torch._C:ScriptModule",
+    "wrap_compiled_module": "torch.jit._recursive:wrap_cpp_module",
     # The compiler, the tracer and the profiler.
     "set_compiler_strategy": "torch._C._dynamo.eval_frame:set_code_exec_strategy",
     "CompilerStrategy": "torch._C._dynamo.eval_frame:_FrameExecStrategy",
@@ -60,6 +79,37 @@ buffers_of: Callable[[Any], dict[str, Any]] = operator.attrgetter("_buffers")
 submodules_of: Callable[[Any], dict[str, Any]] = operator.attrgetter("_modules")
 schema_of: Callable[[Any], Any] = operator.attrgetter("_schema")
 version_of: Callable[[Any], int] = operator.attrgetter("_version")
+overload_of_custom_op: Callable[[Any], Any] = operator.attrgetter("_opoverload")
+function_of_custom_op: Callable[[Any], Any] = operator.attrgetter("_init_fn")
+BACKWARD_CLASS = "_backward_cls"  # an attribute of each autograd Function's class
+# It takes `torch.backends.mha`.
+attention_has_fast_path: Callable[[Any], bool] = operator.attrgetter("_is_fastpath_enabled")
+# It takes `torch.distributions`.
+validates_arguments: Callable[[Any], bool] = operator.attrgetter("Distribution._validate_args")
+# It takes the module named `GLOBAL_HOOKS_HOME`.
+global_hook_tables: Callable[[Any], tuple[dict[int, Any], ...]] = operator.attrgetter(
+    "_global_forward_pre_hooks",
+    "_global_forward_hooks",
+    "_global_backward_pre_hooks",
+    "_global_backward_hooks",
+)
+GLOBAL_HOOKS_HOME = "torch.nn.modules.module"
+
+
+def parametrizations_are_cached() -> bool:
+    """Whether a ``parametrize.cached()`` is open."""
+    return bool(sys.modules["torch.nn.utils.parametrize"]._cache_enabled)
+
+
+def wrap_imports(wrapper: Callable[[Any, Any], Any]) -> Callable[[], None]:
+    """Patches Python, so that each import that runs a module calls ``wrapper(load, spec)``.
+
+    No public hook sees an import end. Returns the function that undoes the patch.
+    """
+    machinery: Any = sys.modules["importlib._bootstrap"]
+    load = machinery._load_unlocked
+    machinery._load_unlocked = functools.partial(wrapper, load)
+    return functools.partial(setattr, machinery, "_load_unlocked", load)
 
 
 def forward_mode_is_on() -> bool:

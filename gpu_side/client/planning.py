@@ -13,7 +13,6 @@ import torch
 from ...protocol import codec, work
 from ...protocol.messages import NodePlan
 from ...protocol.plans import LOSS, VALUE, CallPlan, Form, InputLayout, Mode, RequestPlan
-from ...protocol.settings import DETERMINISTIC
 from ...protocol.sums import Sum, block_size
 from ...protocol.trees import Tree
 from ..inputs.parts import Part, Store
@@ -113,7 +112,7 @@ def _build(signature: Signature, store: Store) -> Plan:
     edges, wide = work.sum_layout(summed) if summed else ([], 0)
     # A derivative follows its forward's groups, so a forward has blocks if the derivative will sum.
     sums = summed or any(key in signature.inputs[0].places for key in call.trainable)
-    in_blocks = call.settings[DETERMINISTIC] and (sums or grouping.how)
+    in_blocks = call.settings.deterministic and (sums or grouping.how)
     node = NodePlan(
         units=units,
         block=block_size(units, bool(grouping.how)) if in_blocks else 0,

@@ -41,13 +41,16 @@ def _no_gradient_for(
     spec: TensorSpec, arguments: list[int], argnums: int | tuple[int, ...]
 ) -> ValueError:
     """`arguments` are those that hold the tensor, unless it is shared or inside an object."""
+    remedy = "pass it as a positional argument named in argnums"
     if arguments:
         what = f"argument {arguments[0]}"
     elif spec.owner == SHARED:
         what = f"a tensor of shape {spec.shape} in a keyword, in fn or in its globals"
+        remedy = "pass `k.expand(len(batch), *k.shape)`, where k is that tensor, as a positional "
+        remedy += "argument named in argnums"
     else:
         what = f"a tensor of shape {spec.shape} in an object"
     return ValueError(
         f"{what} requires grad, but with this grad= only the tensors of argnums={argnums} get one. "
-        'Detach it, pass it as a positional argument named in argnums, or use grad="autograd".'
+        f'Detach it; or {remedy}; or use grad="autograd".'
     )

@@ -18,6 +18,7 @@ from . import differences
 from .argnums import check_argnums
 from .batch.items import Description
 from .batch.split import Batch
+from .code import contexts
 from .code.capture import Capture
 from .parts import Part, Store
 from .snapshot import Snapshot
@@ -180,6 +181,8 @@ def take_apart(
     )
     _warn_of_unsplit_keywords(keywords, batch, once)
     differences.of_tensors(specs, values, once)
+    if contexts.any_is_open() and not options.numpy and any(spec.dtype for spec in specs):
+        contexts.warn_of(once, differentiates=options.source == AUTOGRAD and bool(trainable))
     for topic, doubt in batch.doubts().items():
         once.warn(topic, doubt)
     if capture.generator:

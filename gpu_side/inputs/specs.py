@@ -65,14 +65,25 @@ def requires_grad(value: Any) -> bool:
     return True
 
 
+SHARDED_ADVICE = (
+    "A sharded module has only this rank's part of its weights. Call the fleet inside its forward, "
+    "where they are whole, and pass the weights that fn needs; or leave that module unsharded"
+)
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+
+
 class NotDense(TypeError):
     """A kind of tensor that cannot travel."""
 
 
 def is_dense(value: Any) -> bool:
-    """Whether it is a tensor that can travel as an array. Any other must not want a gradient."""
+    """Whether it is a tensor that can travel as an array. Any other gets no gradient."""
     if not isinstance(value, torch.Tensor):
         return False
+    if type(value) not in _PLAIN:
+        _refuse_placeholder(value)
+    if value.is_meta:
+        return False  # It has no values, as in a template for `functional_call`.
     if value.layout == torch.strided and not (value.is_nested or value.is_quantized):
         return True
     if value.requires_grad or value.is_nested or value.is_quantized:
@@ -81,6 +92,17 @@ def is_dense(value: Any) -> bool:
             "pass the dense tensors that it is made of"
         )
     return False
+
+
+def _refuse_placeholder(tensor: torch.Tensor) -> None:
+    """Refuses the subclasses that do not hold their values."""
+    if torch.nn.parameter.is_lazy(tensor):
+        raise NotDense(
+            "it is an uninitialized parameter or buffer. Run the lazy module once in the trainer, "
+            "before the first call"
+        )
+    if type(tensor).__module__.startswith("torch.distributed."):
+        raise NotDense(f"it is a {type(tensor).__name__}. {SHARDED_ADVICE}")
 
 
 def leaf_of(key: str, value: Any) -> TensorLeaf | ArrayLeaf:

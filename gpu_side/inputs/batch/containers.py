@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import functools
 import sys
-from collections.abc import Iterable, Mapping, Sequence, Set, Sized
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set, Sized
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from torch.utils.data import IterableDataset
 
 from ....protocol import trees
 from ....protocol.leaves import ObjectLeaf
+from ..code.attributes import maker_with_attributes
 
 _BY_POSITION = ("iloc", "num_graphs", "to_tensordict")
 
@@ -27,7 +28,7 @@ def fields_of(value: Any, dimensions: int, numpy: bool) -> tuple[Mapping[Any, An
         # A TensorDict would turn arrays back into tensors.
         return fields, None if numpy else functools.partial(tensordict.TensorDict, batch_size=rest)
     if isinstance(value, Mapping):
-        return value, type(value) if _rebuilds(value) else None
+        return value, _maker_of(value)
     # A tensorclass keeps its fields elsewhere, and is a collection of its samples.
     if dataclasses.is_dataclass(type(value)) and not hasattr(value, "to_tensordict"):
         fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
@@ -98,17 +99,18 @@ def collated_length(items: Iterable[Any], depth: int = 3) -> int | None:
     return found
 
 
-def _rebuilds(mapping: Mapping[Any, Any]) -> bool:
-    """Whether a sample can be a mapping of the same class too, made as ``cls(a_dict)``."""
-    cls = type(mapping)
+def _maker_of(mapping: Mapping[Any, Any]) -> Callable[[dict[Any, Any]], Any] | None:
+    """What makes a sample of the mapping's class from a dict. None: samples are plain dicts."""
+    cls: Any = type(mapping)
     if cls is dict or not issubclass(cls, (dict, collections.UserDict)):
-        return False
+        return None
     # A class with a constructor of its own may refuse a dict, or take it for its first field.
     try:
         again = cls(dict(mapping))
-        return len(again) == len(mapping) and all(
+        rebuilds = len(again) == len(mapping) and all(
             isinstance(again[key], Mapping) == isinstance(item, Mapping)
             for key, item in mapping.items()
         )
     except Exception:
-        return False
+        return None
+    return maker_with_attributes(mapping, again) if rebuilds else None

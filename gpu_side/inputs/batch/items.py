@@ -14,11 +14,13 @@ import torch
 from ....protocol import mirror, trees
 from ....protocol.leaves import Leaf, LentLeaf, SampleObjectLeaf
 from ....protocol.trees import Tree
-from ..code.capture import Capture, is_plain, reduce_lifted, reduce_object, refusal, refuse_wrapper
+from ..code.capture import Capture
 from ..code.generators import GENERATORS, is_global_generator
 from ..code.native import is_native
 from ..code.ownership import travels_by_value
-from ..code.paths import path_to
+from ..code.paths import Root
+from ..code.reducers import is_plain, reduce_lifted, reduce_object
+from ..code.refusals import refusal, refuse_wrapper
 from ..handles import Handle
 from ..specs import is_dense, leaf_of
 
@@ -86,8 +88,8 @@ class Describer:
                 except Exception:
                     break
             what = f"sample {self._index} of {name}"
-            path = path_to(culprit, [(what, values[names.index(name)])])
-            raise refusal(path or what, error, culprit) from error
+            roots = [Root(what, values[names.index(name)])]
+            raise refusal(what, error, culprit, roots) from error
         if self._instances:
             self._capture.samples.append((self._instances, self._relink))
         return self._described
@@ -147,7 +149,7 @@ class Describer:
         reduced = lifted or reduced or reduce_object(value)
         has_iterators = type(reduced) is tuple and any(reduced[3:5])
         self._instances[id(value)] = value, lifted, None if has_iterators else reduced
-        if id(value) in self._memo and (lifted or is_plain(value, reduced)):
+        if id(value) in self._memo and is_plain(value, reduced):
             return mirror.lifted, tuple(LentLeaf(self._memo[id(value)][0])), *reduced[2:]
         return reduced
 

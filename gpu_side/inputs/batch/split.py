@@ -15,7 +15,8 @@ from ....protocol.leaves import ItemLeaf, KeyedLeaf, RowLeaf
 from ....protocol.tensors import dtype_name
 from ....protocol.trees import DictNode, NamedTupleNode, Tree
 from .. import staging
-from ..code.capture import Capture, refusal
+from ..code.capture import Capture
+from ..code.refusals import refusal
 from ..specs import dtype_for_fn, is_dense
 from . import containers
 from .items import UNSIZED, Describer, Description, ModuleHolders
@@ -132,6 +133,8 @@ class Batch:
             dense = is_dense(value)
         except TypeError as error:
             raise TypeError(f"{name}: {error}.") from None
+        if isinstance(value, torch.Tensor) and value.is_meta:
+            raise TypeError(f"{name} is on the meta device, so it has no values to send.")
         if not dense and not trees.is_plain_array(value):
             return self._split_list(value, name)
         self._agree(tuple(value.shape[:dimensions]), name)

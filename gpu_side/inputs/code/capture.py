@@ -4,34 +4,33 @@ Tensors and arrays are lifted out wherever they hide, so each travels only when 
 changes and gets its own gradient. What remains is pickled as one program.
 """
 
-import copyreg
-import pickle
 from collections.abc import Callable, Hashable
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, Literal, NamedTuple, TypeAlias, TypeVar
 
 import torch
-from torch.nn.parallel import DistributedDataParallel
 
-from ....protocol import mirror, trees
+from ....protocol import trees
 from ....protocol.leaves import FileLeaf, HandleLeaf, Leaf, ObjectLeaf
 from ....protocol.machine import system
+from ....protocol.torch_internals import buffers_of, parameters_of
 from ....protocol.trees import Tree
 from ..handles import Handle
 from ..parts import Part, Store
-from ..specs import NotDense, is_dense, leaf_of, requires_grad
-from .generators import GENERATORS
-from .paths import path_to
+from ..specs import is_dense, leaf_of, requires_grad
+from .follow_ups import FollowUps, StartAgain
+from .later import Reduced
+from .modules import is_holder
+from .paths import Root
 from .pickling import CodePickler
+from .reducers import reduce_lifted
+from .refusals import Unfit, refusal, refuse_wrapper
 
-_ADVICE = (
-    " Build it on each worker with fleet.per_worker(factory), and pass that handle as a keyword. "
-    "For a large constant there is fleet.share(value)."
-)
-_TRAINABLE_ADVICE = " Send a module that pickles, such as the one that this was made from."
+# A sample's objects by id, and what to call with the pickler's memo if the program has some too.
+SampleObjects: TypeAlias = tuple[dict[int, Any], Callable[[dict[int, Any]], None]]
 
 
 class _Bare(NamedTuple, Generic[TypeVar("T")]):  # type: ignore[misc]
-    """It has whatever this version of Python gives every named tuple."""
+    """A named tuple with only what this version of Python gives every one."""
 
     field: int = 0
 
@@ -39,50 +38,32 @@ class _Bare(NamedTuple, Generic[TypeVar("T")]):  # type: ignore[misc]
 _BARE_NAMED_TUPLE = {*vars(trees.named_tuple("Bare")), *vars(_Bare), "__annotations_cache__"}
 
 
-class Unfit(ValueError):
-    """It could be pickled, but must not be."""
-
-
-def refusal(what: str, error: Exception, culprit: Any = None) -> Exception:
-    """Puts the argument's name on whatever stops it from being sent."""
-    if isinstance(error, RecursionError) or "recursion" in str(error):
-        return ValueError(f"{what} cannot be sent: it is nested too deeply.")
-    if isinstance(error, (Unfit, trees.TooDeep)):
-        return ValueError(f"{what} cannot be sent: {error}.")
-    # A handle cannot carry a gradient.
-    advice = "" if isinstance(error, NotDense) else _ADVICE
-    if isinstance(culprit, torch._C.ScriptModule):
-        culprit = torch.jit._recursive.wrap_cpp_module(culprit)
-    if isinstance(culprit, torch.nn.Module) and any(p.requires_grad for p in culprit.parameters()):
-        advice = _TRAINABLE_ADVICE
-    return TypeError(f"{what} cannot be sent to the workers: {str(error).rstrip('.')}.{advice}")
-
-
 class Capture:
-    """`plain` prefers what a node can read without unpickling.
+    """What one call shares: describe each value with `tree` or `function`, then ask for `program`.
 
-    With `files`, the workers map an array's read-only file for themselves. With `frozen`, the call
-    would refuse a shared tensor that requires grad.
+    Args:
+        plain: prefer what a node can read without unpickling.
+        files: let the workers map an array's read-only file for themselves.
+        frozen: the call would refuse a shared tensor that requires grad.
     """
 
     def __init__(
         self, store: Store, plain: bool = False, files: bool = False, frozen: bool = False
     ) -> None:
-        self.store, self._plain, self._files, self._frozen = store, plain, files, frozen
-        self.tensors: dict[str, Any] = {}
-        self.handles: dict[int, Handle] = {}
+        self.store = store
+        self._plain, self._files, self._frozen = plain, files, frozen
+        self.tensors: dict[str, Any] = {}  # tensors and arrays, by key
+        self.handles: dict[int, Handle] = {}  # by the id of their part
         self.modules: list[torch.nn.Module] = []
-        self.classes: list[type] = []
-        self.named_tuples: dict[tuple[str, ...], type] = {}
-        self.generator: tuple[str, str] | None = None  # its class, and what holds it
-        # Each sample's objects by id, and what to call with the memo if the program has some too.
-        self.samples: list[tuple[dict[int, Any], Callable[[dict[int, Any]], None]]] = []
+        self.classes: list[type] = []  # those that travel by value
+        self.named_tuples: dict[tuple[str, ...], type] = {}  # by name and fields
+        self.generator: tuple[str, str] | None = None  # a random one's class, and what holds it
+        self.samples: list[SampleObjects] = []
         self.blame = "fn"  # the argument that objects are found in, for errors
-        self._leaves: dict[int, Leaf] = {}
-        self._pickled: set[int] = set()  # the ids of what lies inside the program
-        self._seen: set[int] = set()  # the ids of its other objects
-        self._objects: list[Any] = []
-        self._blames: list[str] = []
+        self._leaves: dict[int, Leaf] = {}  # by id
+        self._objects: list[Any] = []  # the program's own, by position
+        self._blames: list[str] = []  # one for each of those
+        self._inside: set[int] = set()  # the ids of all that the program holds, but for code
 
     def tree(self, value: Any, name: str) -> Tree:
         self.blame = name
@@ -92,8 +73,10 @@ class Capture:
             raise refusal(name, error) from error
 
     def function(self, function: Any, name: str) -> Tree:
+        if function is None or isinstance(function, str):
+            return function
         self.blame = name
-        return function if function is None or isinstance(function, str) else self.leaf(function)
+        return self.leaf(function)
 
     def leaf(self, value: Any) -> Leaf:
         leaf = self._leaves.get(id(value))
@@ -105,7 +88,8 @@ class Capture:
             return leaf
         if is_dense(value) or trees.is_plain_array(value):
             key = f"w{len(self.tensors)}"
-            leaf, self.tensors[key] = leaf_of(key, value), value
+            self.tensors[key] = value
+            leaf = leaf_of(key, value)
         else:
             leaf = ObjectLeaf(len(self._objects))
             self._objects.append(value)
@@ -122,34 +106,28 @@ class Capture:
         return self.leaf(cls)
 
     def program(self) -> Part | None:
-        """Call this last: it finds more tensors."""
+        """Pickles the objects. Call this last: it finds more tensors."""
+        # They refer to this capture, and a cycle would keep the user's tensors.
+        samples, self.samples = self.samples, []
         if not self._objects:
-            self.samples = []
             return None
-        # Methods of a handle's classes read the globals as they are now, like any other code.
-        classes = [cls for handle in self.handles.values() for cls in handle.classes]
-        omitted: set[tuple[str, str]] = set()
-        while True:
-            self.modules = []
-            pickler = self._pickler = CodePickler(self._special, omitted)
-            try:
-                if pickler.dump_with_modules(self._objects + classes):
-                    break
-            except Exception as error:
-                roots = list(zip(self._blames, self._objects, strict=True))
-                raise refusal(
-                    path_to(pickler.last, roots) or self._culprit(), error, pickler.last
-                ) from error
+        objects = self._objects.copy()
+        for handle in self.handles.values():
+            # Methods of a handle's classes read the globals as they are now, like any other code.
+            objects += handle.classes
+        try:
+            pickler = self._pickle(objects)
+        except _Failure as failure:
+            raise self._refusal(failure) from failure.error
         pickler.dump(self.modules)
-        del self._pickler  # it refers to this, and a cycle would keep the user's tensors
+        if samples:
+            self._relink(samples, pickler)
         self.classes = pickler.classes
-        common = [relink for own, relink in self.samples if not self._seen.isdisjoint(own)]
-        memo, self.samples = pickler.memo.copy() if common else {}, []
-        for relink in common:
-            relink(memo)
-        for cls in pickler.classes:
+        for cls in self.classes:
             if issubclass(cls, tuple) and hasattr(cls, "_fields"):
                 self.named_tuples[cls.__name__, *cls._fields] = cls
+        if pickler.generators:
+            self.generator = pickler.generators[-1], "fn or a keyword"
         return self.store.part([pickler.file.getvalue()])
 
     def lifetimes(self) -> dict[str, Hashable]:
@@ -157,10 +135,12 @@ class Capture:
 
         A change in a module's own tensors must not touch any whose change rebuilds the program.
         """
-        tables = [table for each in self.modules for table in (each._parameters, each._buffers)]
-        owned = {id(tensor) for table in tables for tensor in table.values()}
+        owners: dict[int, str] = {}
+        for module in self.modules:
+            tensors = *parameters_of(module).values(), *buffers_of(module).values()
+            owners |= dict.fromkeys(map(id, tensors), "holder" if is_holder(module) else "module")
         return {
-            key: (id(value) in self._pickled, id(value) in owned, requires_grad(value))
+            key: (id(value) in self._inside, owners.get(id(value)), requires_grad(value))
             for key, value in self.tensors.items()
         }
 
@@ -172,29 +152,58 @@ class Capture:
         self.handles[handle.parts[0].id] = handle
         return HandleLeaf(handle.parts[0].id)
 
-    def _special(self, value: Any) -> Any:
+    def _pickle(self, objects: list[Any]) -> CodePickler:
+        omitted: set[tuple[str, str]] = set()
+        while True:
+            self.modules = []
+            pickler = CodePickler(self._reduce)
+            try:
+                pickler.dump(objects)
+                if pickler.needs_follow_ups:
+                    FollowUps(pickler, omitted).dump()
+            except StartAgain:
+                continue
+            except Exception as error:
+                raise _Failure(error, pickler.last) from None
+            return pickler
+
+    def _reduce(self, value: Any, guessing: bool) -> Reduced | None:
+        """`guessing`: the value may be there only for `eval` to find."""
         if isinstance(value, torch.nn.Module):
             refuse_wrapper(value)
             self.modules.append(value)
-        elif isinstance(value, GENERATORS) and not self._pickler.guessing:
-            self.generator = type(value).__name__, "fn or a keyword"
-        elif self._pickler.guessing and requires_grad(value) and id(value) not in self._leaves:  # noqa: SIM102
+        elif guessing and requires_grad(value) and id(value) not in self._leaves:  # noqa: SIM102
             # As an input, the last step's `loss` would chain every step's graph to the one before.
             if self._frozen or not value.is_leaf:
                 raise Unfit("it requires grad, and only `eval` may read it")
-        self._seen.add(id(value))
-        if reduced := reduce_lifted(value, self.leaf):
-            self._pickled.add(id(value))
-        return reduced
+        self._inside.add(id(value))
+        return reduce_lifted(value, self.leaf)
 
-    def _culprit(self) -> str:
-        """The argument that does not pickle, where no attribute leads to what failed."""
-        for value, name in zip(self._objects, self._blames, strict=True):
+    def _relink(self, samples: list[SampleObjects], pickler: CodePickler) -> None:
+        """Lets the samples that hold some of the program's objects refer to those."""
+        common = [relink for objects, relink in samples if not self._inside.isdisjoint(objects)]
+        memo = pickler.memo.copy() if common else {}
+        for relink in common:
+            relink(memo)
+
+    def _refusal(self, failure: "_Failure") -> Exception:
+        roots = list(map(Root, self._blames, self._objects))
+        return refusal(self._first_to_fail(roots), failure.error, failure.culprit, roots)
+
+    def _first_to_fail(self, roots: list[Root]) -> str:
+        for root in roots:
             try:
-                CodePickler(self._special, set()).dump_with_modules(value)
-            except Exception:
-                return name
+                self._pickle([root.value])
+            except _Failure:
+                return root.name
         return "fn"
+
+
+class _Failure(Exception):
+    """A pickler's error, with the object that it had last met."""
+
+    def __init__(self, error: Exception, culprit: Any) -> None:
+        self.error, self.culprit = error, culprit
 
 
 def _file_leaf(value: Any) -> FileLeaf | None:
@@ -204,46 +213,5 @@ def _file_leaf(value: Any) -> FileLeaf | None:
     if not found:
         return None
     path, inode, offset = found
-    return FileLeaf(
-        path, inode, offset, value.dtype.str, list(value.shape), "F" if value.flags.fnc else "C"
-    )
-
-
-def refuse_wrapper(module: torch.nn.Module) -> None:
-    if isinstance(module, DistributedDataParallel):
-        raise Unfit(
-            "DistributedDataParallel must run in the trainer to average gradients. Call the "
-            "fleet inside the forward of the module that it wraps, and pass a submodule"
-        )
-
-
-def reduce_lifted(value: Any, leaf: Callable[[Any], Leaf]) -> Any:
-    """A reduce tuple that leaves a tensor, an array or a handle out of a pickle, or None."""
-    if isinstance(value, Handle) or trees.is_plain_array(value) or is_dense(value):
-        return mirror.lifted, tuple(leaf(value))
-    if isinstance(value, torch.nn.Module) and "parametrizations" in value._modules:
-        # It refuses to be pickled because its class is made on the fly; such classes travel here.
-        state = type(value).__bases__[0].__getstate__(value)  # type: ignore[call-arg]
-        return object.__new__, (type(value),), state
-    if isinstance(value, torch.Tensor):
-        # A sparse tensor copies its pieces, so it could not follow slots that change.
-        return pickle.loads, (pickle.dumps(value.cpu()),)
-    if hasattr(type(value), "__getattr__") and not hasattr(type(value), "__setstate__"):
-        # Loading would ask a wrapper for that method while it has nothing to pass the question to.
-        reduced = reduce_object(value)
-        if is_plain(value, reduced) and type(reduced[2]) is dict:
-            return *reduced[:3], None, None, mirror.fill_fields
-    return None
-
-
-def reduce_object(value: Any) -> Any:
-    """What pickle would make of a Python object; None for anything else."""
-    if not mirror.is_python_object(value) or type(value) in CodePickler.dispatch_table:
-        return None
-    return value.__reduce_ex__(5)
-
-
-def is_plain(value: Any, reduced: Any) -> bool:
-    """Whether the reduce tuple only makes an empty object and gives it a state."""
-    empty = copyreg.__newobj__, (type(value),)  # type: ignore[attr-defined]
-    return bool(reduced) and reduced[:2] == empty and len(reduced) > 2 and not any(reduced[3:])
+    order: Literal["C", "F"] = "F" if value.flags.fnc else "C"
+    return FileLeaf(path, inode, offset, value.dtype.str, list(value.shape), order)

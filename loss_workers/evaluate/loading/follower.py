@@ -5,42 +5,45 @@ of the worker's own changes stays, for as long as the trainer has the value that
 """
 
 import contextlib
-import importlib
 import sys
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from importlib.machinery import ModuleSpec
+from types import ModuleType
 from typing import Any
 
-from ....protocol import mirror, settings
-from ....protocol.settings import PACKED, TABLE, Values
+from ....protocol import mirror, settings, torch_internals
+from ....protocol.settings import TABLE, Settings, Values
 
-# Every import that runs a module goes through its `_load_unlocked`. No public hook sees one end.
-_IMPORTS: Any = importlib.import_module("importlib._bootstrap")
 _LIBRARIES = {row.module for row in TABLE.values()}
 
 
 class Follower:
-    """A `restricted` worker takes no folder, path or environment from a trainer."""
+    """Writes the trainer's settings into this process, and remembers which are the worker's own.
+
+    A `restricted` worker takes no folder, path or environment from a trainer.
+    """
 
     def __init__(self, restricted: bool) -> None:
         self._rows = {name for name, row in TABLE.items() if not (restricted and row.local)}
         self._reader = settings.Reader(local=True)
-        self._initial = self._reader.read().copy()
-        self._own: dict[tuple[str, str], Any] = {}
-        self._packed = b""
+        self._initial = self._reader.read().copy()  # each row as this process first had it
+        self._own: dict[tuple[str, str], Any] = {}  # by row and key
+        self._followed: Settings | None = None  # what `follow` was last given
+        self._trainers_modes = settings.modes()
+        self._trainers_packed = b""
         self._trainers: Values = {}
         self._settled: Values | None = None  # what the reader gave when all was as it should be
         self._importing = False
 
-    def follow(self, wanted: list[Any]) -> None:
-        settings.set_modes(wanted[:PACKED])
-        if wanted[PACKED] != self._packed:
-            values = settings.unpack(wanted[PACKED])
-            self._trainers = {name: values[name] for name in self._rows.intersection(values)}
-            self._packed, self._settled = wanted[PACKED], None
-        if (now := self._reader.read()) is not self._settled:
+    def follow(self, wanted: Settings) -> None:
+        """Puts a call's settings in force, where this process has others."""
+        if wanted is not self._followed:
+            self._take(wanted)
+        settings.set_modes(self._trainers_modes)
+        now = self._reader.read()
+        if now is not self._settled:
             # Filters that only hide warnings do not show in the values, and must go too.
             self._write({name: self._wanted(name) for name in now}, {**now, "warnings": {}})
             self._settled = self._reader.read()
@@ -54,7 +57,8 @@ class Follower:
         finally:
             settings.set_modes(modes)
             now = self._reader.read()
-            for name, key in _differences(before | self._new_libraries(before), now):
+            new_libraries = {name: self._wanted(name) for name in now if name not in before}
+            for name, key in _differences(before | new_libraries, now):
                 # A sample may be under way, with changes of its own that must not last.
                 if name in before and before[name].get(key) != self._wanted(name).get(key):
                     continue
@@ -62,10 +66,11 @@ class Follower:
                     self._own[name, key] = now[name].get(key)
                 self._write({name: {**now[name], key: self._wanted(name).get(key)}}, now)
 
-    def watch_imports(self) -> None:
-        load, thread = _IMPORTS._load_unlocked, threading.get_ident()
+    def watch_imports(self) -> Callable[[], None]:
+        """Treats what this thread's imports set as the worker's own. Returns what ends that."""
+        thread = threading.get_ident()
 
-        def watched(spec: ModuleSpec) -> Any:
+        def watched(load: Callable[[ModuleSpec], ModuleType], spec: ModuleSpec) -> ModuleType:
             if threading.get_ident() != thread:
                 return load(spec)
             with contextlib.nullcontext() if self._importing else self._outermost_import():
@@ -77,20 +82,27 @@ class Follower:
                     self._write({name: self._wanted(name) for name in new}, now)
             return module
 
-        _IMPORTS._load_unlocked = watched
+        return torch_internals.wrap_imports(watched)
 
     @contextlib.contextmanager
     def in_trainer(self) -> Iterator[None]:
         """For samples that run in the trainer's process, which gets its settings back."""
-        load, before, modes = _IMPORTS._load_unlocked, self._reader.read(), settings.modes()
+        before, modes = self._reader.read(), settings.modes()
         with warnings.catch_warnings():
+            stop_watching = self.watch_imports()
             try:
-                self.watch_imports()
                 yield
             finally:
-                _IMPORTS._load_unlocked = load
+                stop_watching()
                 settings.set_modes(modes)
                 self._write(before, self._reader.read())
+
+    def _take(self, wanted: Settings) -> None:
+        self._followed, self._trainers_modes = wanted, wanted.modes()
+        if wanted.packed != self._trainers_packed:
+            values = settings.unpack(wanted.packed)
+            self._trainers = {name: values[name] for name in self._rows.intersection(values)}
+            self._trainers_packed, self._settled = wanted.packed, None
 
     @contextlib.contextmanager
     def _outermost_import(self) -> Iterator[None]:
@@ -105,10 +117,8 @@ class Follower:
         finally:
             self._importing = False
 
-    def _new_libraries(self, before: Values) -> Values:
-        return {name: self._wanted(name) for name in self._reader.read() if name not in before}
-
     def _wanted(self, name: str) -> dict[str, Any]:
+        """The trainer's values of a row, but the worker's own where the trainer has the initial."""
         initial = self._initial.setdefault(name, self._reader.read()[name])
         trainers = self._trainers.get(name, initial)
         return trainers | {
@@ -124,6 +134,7 @@ class Follower:
 
 
 def _differences(ours: Values, theirs: Values) -> list[tuple[str, str]]:
+    """The row and key of each setting that differs, in the rows that both have."""
     return [
         (name, key)
         for name, values in ours.items()
