@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 JOBS ?= auto
 PYTEST := $(BIN)/python -m pytest -n $(JOBS) --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo test test-core test-integration test-oldest lint docs bench gpu soak
+.PHONY: demo test test-core test-integration test-oldest lint docs bench gpu soak sweep
 
 demo: $(VENV)/.has-examples
 	$(BIN)/python examples/forecast.py
@@ -48,6 +48,10 @@ gpu:
 
 soak: $(VENV)/.has-examples
 	$(BIN)/python -m benchmarks.soak
+
+# Holds the vmap rules that vectorize=True uses against the plain loop. SWEEP=--write lists them anew.
+sweep: $(VENV)/.has-dev
+	PYTHONPATH=tests/support $(BIN)/python -m sweep $(SWEEP)
 
 $(VENV)/.has-%: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)

@@ -8,8 +8,9 @@ from torch import Tensor
 from torch._C._functorch import is_batchedtensor
 from torch._functorch.pyfunctorch import temporarily_pop_interpreter_stack
 
+from .checked_rules import name_of
 from .draws import Draws
-from .operations import Kind, kind_of, name_of
+from .operations import Kind, look_up
 from .signals import CannotVectorize, require_agreement
 from .tensors import Tensors, storage_id, tensors_in
 
@@ -38,7 +39,7 @@ def run_apart(
             id(operand): _split(tensors.rows(operand), any(operand is t for t in written))
             for operand in filter(is_batchedtensor, operands)
         }
-        for position in range(tensors.count) if kind_of(func) is Kind.VALUE else draws.turns():
+        for position in range(tensors.count) if look_up(func).kind is Kind.VALUE else draws.turns():
             try:
                 results.append(func(*map(own, args), **{k: own(v) for k, v in kwargs.items()}))
             except Exception as error:

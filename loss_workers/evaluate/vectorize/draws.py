@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from .signals import CannotVectorize, Unwind
+from .signals import CannotVectorize
 
 Stack = list[tuple[FrameType, int]]
 
@@ -73,7 +73,8 @@ def _first_draw(run: Callable[[], Any]) -> Stack:
     def trace(frame: Any, event: str, _: Any) -> Any:
         if stack and _changed(before):
             found.extend(reversed(stack[:-1]))
-            raise Unwind
+            sys.settrace(None)  # fn runs on to its end, to put back what it has changed.
+            return None
         stack.clear()
         at = frame.f_back if event == "return" else frame
         # Reading the generators is slow, so only a line's first turn is looked at.
@@ -82,7 +83,7 @@ def _first_draw(run: Callable[[], Any]) -> Stack:
             stack.extend(itertools.takewhile(lambda f: f[0] is not here, traceback.walk_stack(at)))
         return trace
 
-    with contextlib.suppress(Exception, Unwind):
+    with contextlib.suppress(Exception):
         try:
             sys.settrace(trace)
             run()

@@ -5,7 +5,7 @@ import itertools
 import sys
 import traceback
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any
 from weakref import ref
 
 import torch
@@ -16,9 +16,11 @@ from torch.overrides import TorchFunctionMode
 
 from ....protocol.work import GROUP_BYTES
 from .apart import run_apart
+from .checked_rules import name_of
 from .draws import Draws, forbid_draws_in_backward
-from .operations import Kind, index_rule_is_wrong, kind_of, name_of, rule_is_wrong, written_by
-from .signals import CannotVectorize, Signal, TooLarge, Unwind
+from .level import VmapLevel
+from .operations import Kind, index_rule_is_wrong, look_up, rule_is_wrong, written_by
+from .signals import CannotVectorize, Signal, TooLarge
 from .tensors import Tensors, tensors_in
 
 Args = tuple[Any, ...]
@@ -34,35 +36,60 @@ _MOST_BYTES = 2 * GROUP_BYTES
 
 
 class GroupMode(TorchFunctionMode):
-    def __init__(self, tensors: Tensors, draws: Draws) -> None:
+    """The mode under which fn runs for a group. Once it has a `signal`, fn runs for one sample."""
+
+    def __init__(self, level: VmapLevel, tensors: Tensors, draws: Draws) -> None:
+        self._vmap = level
         self._tensors, self._apart = tensors, functools.partial(run_apart, tensors, draws)
         self._level, self._batched = tensors.level, tensors.batched
         self._most_bytes = _MOST_BYTES // tensors.count
         self._caller = sys._getframe(1)
         self.signal: Signal | None = None
 
-    def stop(self, signal: Signal) -> NoReturn:
+    def give_up(self, signal: Signal) -> None:
+        """Ends the group. fn goes on as the last sample, and its result will not be used."""
         if self.signal is None:
             stack = traceback.walk_stack(sys._getframe())
             frames = list(itertools.takewhile(lambda at: at[0] is not self._caller, stack))
             signal.locate(reversed(frames))
             self.signal = signal
-        raise Unwind
+        with torch._C.DisableTorchFunction():
+            self._leave_vmap([])
+
+    def _leave_vmap(self, operands: list[Tensor]) -> None:
+        """Among the `operands` may be batched tensors that TorchScript or a transform made."""
+        if self._vmap.is_in_transform_of_fn():
+            return
+        self._batched.update((id(each), ref(each)) for each in filter(is_batchedtensor, operands))
+        if self._batched:
+            self._tensors.keep_last_sample()
+        self._vmap.leave_early()
+
+    def _for_last_sample(self, func: Func, args: Args, kwargs: Kwargs) -> Any:
+        self._leave_vmap(tensors_in((*args, *kwargs.values())))
+        return func(*args, **kwargs)
 
     def __torch_function__(
         self, func: Func, types: Any, args: Args = (), kwargs: Kwargs | None = None
     ) -> Any:
         # This runs for every operation, so the common cases are told apart without a call.
-        kind = kind_of(func)
+        kind, unfit_for = look_up(func)
         if kind is _METADATA:
             return func(*args, **kwargs) if kwargs else func(*args)
         kwargs = kwargs or _NO_KWARGS
+        if self.signal:
+            return self._for_last_sample(func, args, kwargs)
         try:
             if maybe_current_level() != self._level:
                 raise CannotVectorize("it uses a transform of torch.func")
             if self._tensors.bytes > self._most_bytes:
                 raise TooLarge(f"two samples need over {_MOST_BYTES >> 20} MiB")
             if kind is _ORDINARY and (not kwargs or _AXES.issuperset(kwargs)) and not _autocast():
+                if unfit_for:
+                    operands = tensors_in(args)
+                    for trait in unfit_for:
+                        if trait(operands, kwargs):
+                            return self._special(func, args, kwargs)
                 if len(args) > 1:
                     first = None
                     for value in args:
@@ -70,9 +97,9 @@ class GroupMode(TorchFunctionMode):
                             if first is None:
                                 first = value
                             elif value.dtype is not first.dtype and not (value.ndim and first.ndim):
-                                return self._special(kind, func, args, kwargs)
+                                return self._special(func, args, kwargs)
             elif kind is not _INDEX:
-                return self._special(kind, func, args, kwargs)
+                return self._special(func, args, kwargs)
             elif len(args) > 2:
                 return self._index(func, *args)
             elif type(index := args[1]) is not int:
@@ -81,9 +108,10 @@ class GroupMode(TorchFunctionMode):
                         return self._index(func, *args)
             return self._together(func, args, kwargs, _NOTHING)
         except Signal as signal:
-            self.stop(signal)
+            self.give_up(signal)
         except Exception as error:
-            self.stop(CannotVectorize(f"{name_of(func)} raises {error!r}"))
+            self.give_up(CannotVectorize(f"{name_of(func)} raises {error!r}"))
+        return self._for_last_sample(func, args, kwargs)
 
     def _together(self, func: Func, args: Args, kwargs: Kwargs, written: list[Tensor]) -> Any:
         try:
@@ -102,13 +130,15 @@ class GroupMode(TorchFunctionMode):
             self._tensors.record_common(result, (*args, *kwargs.values()) if kwargs else args)
         return result
 
-    def _special(self, kind: Kind, func: Func, args: Args, kwargs: Kwargs) -> Any:
+    def _special(self, func: Func, args: Args, kwargs: Kwargs) -> Any:
+        operation = look_up(func)
+        kind = operation.kind
         if kind is Kind.REFUSED:
             raise CannotVectorize(f"it uses {name_of(func)}")
         if kind is Kind.AUTOGRAD_FLAG:
             return func(self._tensors.plain(args[0]))
         if kind is Kind.DATA:
-            func = Tensor.detach
+            return self._special(Tensor.detach, args, kwargs)
         if kwargs.get("generator") not in (None, torch.default_generator):
             raise CannotVectorize("it draws from a generator of its own")
         operands = tensors_in((*args, *kwargs.values()))
@@ -120,14 +150,15 @@ class GroupMode(TorchFunctionMode):
         written = written_by(kind, args, kwargs)
         if written and (origin := self._tensors.origin_of(written[0])):
             with self._tensors.writing_through(written[0]):
-                result = self._special(kind, func, args, kwargs)
+                result = self._special(func, args, kwargs)
                 self._index(Tensor.__setitem__, *origin, written[0])
             return result
         for target in written:
             self._tensors.prepare_write(target, differs)
-        if differs and rule_is_wrong(kind, operands, args, kwargs):
-            return self._apart(func, args, kwargs, written)
-        result = self._together(func, args, kwargs, written)
+        if differs and rule_is_wrong(operation, operands, args, kwargs):
+            result = self._apart(func, args, kwargs, written)
+        else:
+            result = self._together(func, args, kwargs, written)
         if kind is Kind.LAYOUT and is_batchedtensor(operands[0]):
             rows = self._tensors.rows(operands[0])
             if rows.stride(0) < max(rows.stride()):  # The samples' elements are interleaved.
@@ -162,7 +193,7 @@ class GroupMode(TorchFunctionMode):
         """Gives the integers that the samples agree on as such, so that indexing makes a view."""
         if type(part) is slice:
             bounds = [
-                self._special(Kind.VALUE, Tensor.__index__, (b,), {}) if type(b) is Tensor else b
+                self._special(Tensor.__index__, (b,), {}) if type(b) is Tensor else b
                 for b in (part.start, part.stop, part.step)
             ]
             return slice(*bounds)

@@ -2,11 +2,12 @@
 
 import enum
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch._C._functorch import get_unwrapped, is_batchedtensor
 
+from .checked_rules import Trait, name_of, unfit_for
 from .tensors import tensors_in
 
 
@@ -21,15 +22,15 @@ class Kind(enum.Enum):
     LAYOUT = enum.auto()  # Reads the strides, or copies depending on them.
     NORM = enum.auto()  # May update running statistics, and leaves their version as it was.
     CUSTOM = enum.auto()  # Its backward is the user's code.
-    WRONG_RULE = enum.auto()  # vmap's answer differs from the loop's for some arguments.
-    NEEDS_DIMENSIONS = enum.auto()  # It differs only for a scalar or an empty tensor.
     TIES = enum.auto()  # With no `dim`, the rule gives one of several equal elements all gradient.
     EMBEDDING = enum.auto()  # The rule joins the samples' tables, and counts all their indices.
     REFUSED = enum.auto()
 
 
 _NAMES = {
-    Kind.METADATA: "shape size dim ndim dtype device numel __len__ is_floating_point is_complex",
+    Kind.METADATA: """shape size dim ndim ndimension dtype device layout numel nelement __len__
+        element_size itemsize nbytes is_floating_point is_complex is_cpu is_cuda is_meta is_nested
+        is_quantized is_sparse""",
     Kind.WRITE: """__iadd__ __isub__ __imul__ __idiv__ __itruediv__ __ifloordiv__ __imod__ __ipow__
         __iand__ __ior__ __ixor__ __ilshift__ __irshift__""",
     Kind.INDEX: "__getitem__ __setitem__",
@@ -39,8 +40,6 @@ _NAMES = {
     Kind.DATA: "data",
     Kind.LAYOUT: "reshape reshape_as flatten ravel contiguous is_contiguous stride",
     Kind.NORM: "batch_norm instance_norm",
-    Kind.WRONG_RULE: "index_fill select_scatter native_group_norm linear_cross_entropy",
-    Kind.NEEDS_DIMENSIONS: "roll linalg_pinv",
     Kind.TIES: "max min median nanmedian",
     Kind.EMBEDDING: "embedding",
     Kind.REFUSED: """numpy __array__ __dlpack__ __reduce_ex__ __deepcopy__ data_ptr storage
@@ -52,13 +51,19 @@ _NAMES = {
 _KINDS = {name: kind for kind, names in _NAMES.items() for name in names.split()}
 
 
-def name_of(func: Any) -> str:
-    name: str = getattr(func, "__name__", "")
-    return func.__self__.__name__ if name in ("__get__", "__set__") else name.partition(".")[0]
+class Operation(NamedTuple):
+    """What a group must know of one of torch's functions."""
+
+    kind: Kind
+    unfit_for: tuple[Trait, ...]  # the calls that must not use vmap's rule
 
 
 @functools.lru_cache(4096)
-def kind_of(func: Any) -> Kind:
+def look_up(func: Any) -> Operation:
+    return Operation(_kind_of(func), unfit_for(func))
+
+
+def _kind_of(func: Any) -> Kind:
     name = name_of(func)
     if getattr(func, "__name__", "") == "__set__":
         return Kind.REFUSED
@@ -69,7 +74,8 @@ def kind_of(func: Any) -> Kind:
     if isinstance(func, torch._ops.OpOverload) and func._schema.is_mutable:
         return Kind.REFUSED
     if isinstance(func, (torch._ops.OperatorBase, torch._ops.OpOverloadPacket)):
-        return Kind.CUSTOM
+        is_torchs_own = str(func).startswith("aten.")
+        return Kind.ORDINARY if is_torchs_own else Kind.CUSTOM
     return Kind.ORDINARY
 
 
@@ -87,13 +93,17 @@ def written_by(kind: Kind, args: tuple[Any, ...], kwargs: dict[str, Any]) -> lis
 
 
 def rule_is_wrong(
-    kind: Kind, operands: list[torch.Tensor], args: tuple[Any, ...], kwargs: dict[str, Any]
+    operation: Operation,
+    operands: list[torch.Tensor],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
 ) -> bool:
     """Whether vmap's answer may differ from the loop's. One of the operands is batched."""
-    # Autocast would see the operation that the rule turns this one into.
-    if kind is Kind.WRONG_RULE or torch._C._is_any_autocast_enabled():
+    kind = operation.kind
+    if any(trait(operands, kwargs) for trait in operation.unfit_for):
         return True
-    if kind is Kind.NEEDS_DIMENSIONS and not min(operands[0].shape, default=0):
+    # Autocast would see the operation that the rule turns this one into.
+    if torch._C._is_any_autocast_enabled():
         return True
     if kind is Kind.TIES and len(args) + len(kwargs) == 1:
         return get_unwrapped(operands[0]).requires_grad

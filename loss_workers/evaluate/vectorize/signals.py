@@ -51,10 +51,6 @@ class TooLarge(Signal):
     """Fewer samples would fit."""
 
 
-class Unwind(BaseException):
-    """Leaves fn after a signal. If fn catches it, the signal stands."""
-
-
 def require_agreement(outcomes: Sequence[Hashable], operation: str) -> None:
     groups: dict[Hashable, list[int]] = {}
     for position, outcome in enumerate(outcomes):

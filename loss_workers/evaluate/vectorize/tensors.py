@@ -10,7 +10,7 @@ from indexing with an integer that differs between samples.
 
 import contextlib
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -134,11 +134,20 @@ class Tensors:
         if differs:
             self._make_batched(target)
 
+    def keep_last_sample(self) -> None:
+        """Makes every batched tensor plain, with the last sample's values and its graph."""
+        with torch.inference_mode(False):  # It also turns autograd on.
+            self._unbatch(lambda rows: rows[-1])
+
     def release(self) -> None:
         """Makes the batched tensors that fn kept plain, as the last sample would leave them."""
+        self._unbatch(lambda rows: rows.detach()[-1])
+
+    def _unbatch(self, select: Callable[[Tensor], Tensor]) -> None:
         for tensor in _alive(self.batched):
             if is_batchedtensor(tensor):
-                _swap(tensor, self.rows(tensor).detach()[-1])
+                _swap(tensor, select(self.rows(tensor)))
+        self.batched.clear()
 
     def _values(self, index: tuple[Any, ...]) -> list[Any]:
         return [self.rows(p).tolist() if isinstance(p, Tensor) else p for p in index]

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from groups import assert_matches_loop, regrouping, together
+from groups import assert_matches_loop, regrouping, seed, together
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -213,8 +213,10 @@ WRITES = [
 
 
 @pytest.mark.parametrize("write", WRITES)
-def test_a_write_into_a_shared_tensor_is_stopped_before_it_happens(write, x):
-    module = nn.BatchNorm1d(3)
+def test_a_write_into_a_shared_tensor_happens_for_the_last_sample_only(write, x):
+    module, expected = nn.BatchNorm1d(3), nn.BatchNorm1d(3)
     with pytest.raises(CannotVectorize):
         together(lambda x: write(x, module), x)
-    torch.testing.assert_close(module.state_dict(), nn.BatchNorm1d(3).state_dict())
+    seed(len(x) - 1)
+    write(x[-1].clone(), expected)
+    torch.testing.assert_close(module.state_dict(), expected.state_dict())
