@@ -32,7 +32,7 @@ class Item(NamedTuple):
     """One sample's record among a chunk's inputs: its share of the positional lists."""
 
     arrays: dict[str, Array]
-    trees: Sequence[Tree] = ()  # one for each list
+    trees: Sequence[Tree] = ()  # one for each list; or beside a vjp's cotangents, a RETURNED_TREE
     pickled: bytes | None = None  # the objects that its `SampleObjectLeaf`s name
     trainable: Sequence[str] = ()  # the keys of its tensors that want a gradient
 
@@ -56,6 +56,7 @@ GRADIENTS = "gradients"  # arrays by key, for the sample's own tensors
 SPARSE_GRADIENTS = "sparse"  # a `SparseGradient` by key, for shared tensors
 REACHED = "reached"  # those keys of `CallPlan.computed` that the output depends on
 REDONE = "redone"  # by key, the differentiable outputs that a derivative had to compute again
+RETURNED_TREE = "returned"  # for a vjp: the tree of exactly what fn returned, with OUTPUT's keys
 BUFFERS = "buffers"  # a `ChangedBuffer` for each that sample 0 changed
 DIFFERENCES = "differences"  # a `Differences`
 FAILURE = "failure"  # a `FailureRecord`

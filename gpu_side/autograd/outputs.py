@@ -139,7 +139,7 @@ def _layer(request: Request) -> Outputs:
         (tree, [Form(key, array.dtype.str, list(array.shape)) for key, array in arrays])
         for index, tree in results.trees.items()
         for arrays in [
-            [(leaf.key, _array(results, leaf.key, index)) for leaf in trees.leaves(tree)]
+            [(leaf.key, layer_array(results, leaf.key, index)) for leaf in trees.leaves(tree)]
         ]
     ]
     if len(forms) < call.count:
@@ -158,7 +158,9 @@ def _layer(request: Request) -> Outputs:
     else:
         found = [results.trees.get(index, results.plan.output) for index in range(call.count)]
         specs = [
-            TensorSpec(leaf.key, index, _array(results, leaf.key, index).shape, call.device, None)
+            TensorSpec(
+                leaf.key, index, layer_array(results, leaf.key, index).shape, call.device, None
+            )
             for index, tree in enumerate(found)
             for leaf in trees.leaves(tree)
         ]
@@ -218,7 +220,7 @@ def _form(value: Any) -> str:
     return f"a sequence of {len(value)}" if isinstance(value, (list, tuple)) else repr(value)
 
 
-def _array(results: Results, key: str, index: int) -> Array:
+def layer_array(results: Results, key: str, index: int) -> Array:
     array = results.array(key, index)
     if type(array) is not np.ndarray:
         raise ProtocolError(f"a worker's reply lacks an output of sample {index}")

@@ -6,13 +6,16 @@ from typing import NamedTuple, TypeAlias
 
 import torch
 
+from ...protocol import trees
 from ...protocol.errors import FleetError
 from ...protocol.plans import AUTOGRAD, Mode, cotangent_key
 from ..client.client import Client
 from ..client.request import Request
 from ..inputs import staging
+from ..inputs.batch.items import Description
 from ..inputs.snapshot import Snapshot
 from ..inputs.specs import CPU, ROWS, TensorSpec, spec_of, widened
+from .outputs import layer_array
 from .reruns import compare_reruns
 
 Tensors: TypeAlias = Sequence[torch.Tensor | None]
@@ -49,7 +52,7 @@ class Stage(NamedTuple):
             spec_of(cotangent_key(order, spec.key), spec.owner, weight)
             for spec, weight in zip(outputs, weights, strict=True)
         ]
-        latest = Snapshot(client.store, call.count, keyed, list(map(widened, weights)))
+        latest = self._snapshot(keyed, weights)
         cotangents = *self.cotangents, latest
         following = Stage(client, first, [*self.inputs, *keyed], self.inputs, cotangents)
         if is_stored:
@@ -60,6 +63,18 @@ class Stage(NamedTuple):
         if request.exchange.results.redone:
             compare_reruns(first, request.exchange.results)
         return following, request.exchange.results.tensors(self.inputs)
+
+    def _snapshot(self, specs: list[TensorSpec], cotangents: Sequence[torch.Tensor]) -> Snapshot:
+        """Of the cotangents; and for a vjp, of the outputs, so that any worker can run it."""
+        results, count = self.first.exchange.results, self.first.call.count
+        specs, values, items = specs.copy(), list(map(widened, cotangents)), []
+        for index in range(count if results.returned else 0):
+            described = [results.returned[index]] if index in results.returned else []
+            items.append(Description(described, None, []))
+            for leaf in trees.leaves(described[0]) if described else ():
+                values.append(array := layer_array(results, leaf.key, index))
+                specs.append(spec_of(leaf.key, index, array))
+        return Snapshot(self.client.store, count, specs, values, items)
 
     def _weigh_stored(self, weights: torch.Tensor) -> Tensors:
         """A loss's gradients came with its values, for a cotangent of 1."""

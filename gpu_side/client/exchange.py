@@ -66,7 +66,10 @@ class Exchange:
         self.graphs: Part | None
         self.graph_locations: list[GraphLocation]
         if forward:
-            self.graphs, self.graph_locations = forward.graphs, forward.graph_locations
+            # A vjp that gets every output from the trainer can run anywhere.
+            runs_anywhere = len(forward.results.returned) + len(omitted) == call.count
+            self.graphs = forward.graphs
+            self.graph_locations = [] if runs_anywhere else forward.graph_locations
         else:
             self.graphs = store.unique(None) if plan.request.keep else None
             self.graph_locations = []

@@ -58,6 +58,7 @@ class Results:
         self._total: Sum | None = None
         # From records, by unit.
         self.trees: dict[int, Tree] = {}
+        self.returned: dict[int, Tree] = {}  # for a vjp
         self.attached: dict[int, list[str]] = {}
         self.arrays: dict[int, dict[str, Array]] = {}
         self.aux: dict[int, AuxRecord] = {}  # by sample
@@ -90,6 +91,8 @@ class Results:
                 elif name == work.SPARSE_GRADIENTS:
                     for key, pieces in value.items():
                         self._sparse.setdefault(key, {})[unit] = SparseGradient(*pieces)
+                elif name == work.RETURNED_TREE:
+                    self.returned[unit] = trees.read(value)
                 elif name == work.REACHED:
                     self.reached.update(value)
                 elif name == work.REDONE:

@@ -35,7 +35,7 @@ class OpenChunk:
         self.offset = 0  # in a stream of calls, how many samples came before
         self.first_sample = 0
         self.rows: dict[str, Array] = {}
-        self.records: list[Records] = []
+        self.records: dict[int, Records] = {}  # by order; 0 has the call's own inputs
         self._bundles: list[int] = []
         self._graphs_part = 0  # if the call keeps graphs, the part that they are filed under
 
@@ -55,10 +55,10 @@ class OpenChunk:
             view, offset = memory.find(inputs[at], inputs[at + 1])
             self.rows[key] = np.ndarray((count, *shape), dtype, view, offset)
         self.records.clear()
-        for at in self.plan.record_inputs:
+        for order, at in self.plan.record_inputs.items():
             view, offset = memory.find(inputs[at], inputs[at + 1])
             offsets = view[offset : offset + inputs[at + 1]].cast("q")
-            self.records.append(Records(offsets, memory.window(inputs[at + 2], inputs[at + 3])))
+            self.records[order] = Records(offsets, memory.window(inputs[at + 2], inputs[at + 3]))
 
     def load(self) -> None:
         """Takes on the call's settings, code and shared values, where they differ from the last."""

@@ -4,9 +4,11 @@ from collections.abc import Callable, Sequence
 from time import perf_counter
 from typing import NamedTuple, TypeAlias
 
-from ...protocol.plans import CallPlan, Mode, RequestPlan
+from ...protocol import work
+from ...protocol.plans import VJP, CallPlan, Mode, RequestPlan
 from ...protocol.tickets import LOADING, Board, Manifest, Ticket
 from .chunk import OpenChunk
+from .gradients import vjp_outputs
 from .loading.watch import MANY_SAMPLES
 from .sample import Sample
 from .steps import EXACT_SOURCES, Steps
@@ -96,11 +98,14 @@ def _choose(call: CallPlan, request: RequestPlan) -> RunUnit:
 
 
 def _value(steps: Steps, sample: Sample) -> None:
-    """fn's result alone. Its graph stays here, if a derivative may follow."""
-    forward = steps.forward(sample)
+    """fn's result alone. What a derivative will need stays here, unless the trainer can send it."""
+    forward, keep = steps.forward(sample), steps.chunk.request.keep
     steps.note_forward(sample.fields, forward)
+    returned = forward.output.returned
+    if keep and steps.chunk.call.source == VJP and vjp_outputs.can_be_rebuilt(returned):
+        sample.fields[work.RETURNED_TREE], keep = vjp_outputs.describe(returned), False
     # A graph may hold the buffers that have just been reset. Backward then runs the sample again.
-    if steps.finish(sample, forward.output, {}) and steps.chunk.request.keep:
+    if steps.finish(sample, forward.output, {}) and keep:
         steps.chunk.graphs.samples[sample.unit] = forward
 
 
@@ -119,7 +124,9 @@ def _derivative(steps: Steps, sample: Sample) -> None:
     if not all(cotangents):
         steps.finish(sample, None, {})
         return
-    if forward is None:
+    if sample.returned:
+        forward = vjp_outputs.rebuild(steps.chunk.call, sample.returned[0], sample.arrays)
+    elif forward is None:
         forward = steps.forward(sample)
         steps.note_forward(sample.fields, forward)
     # Backward has the whole timeout, even if a death made it repeat the forward.

@@ -16,7 +16,7 @@ from ...protocol.trees import SparseNode, Tree
 from ...protocol.work import AuxRecord
 from .tracebacks import Misuse, describe
 
-_NOT_STACKED: frozenset[type] = frozenset({type(None), str})
+NOT_STACKED: frozenset[type] = frozenset({type(None), str})
 _HALVES = (torch.float16, torch.bfloat16)
 
 
@@ -42,7 +42,7 @@ def take_apart(call: CallPlan, returned: Any) -> Output:
         return Output(returned, *_loss(call, returned), gradient, aux)
     values: dict[str, Any] = {}
     if call.kind == LAYER:
-        leaf, scalars = functools.partial(_layer_leaf, call, values), _NOT_STACKED
+        leaf, scalars = functools.partial(_layer_leaf, call, values), NOT_STACKED
     else:
         leaf, scalars = functools.partial(_task_leaf, values), trees.SCALARS
     try:

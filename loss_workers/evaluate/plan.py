@@ -38,14 +38,14 @@ class ReadyPlan:
         # Where each order's bundles start among a chunk's.
         self.bundle_edges = [*itertools.accumulate(map(_bundle_count, request.inputs), initial=0)]
         self.row_inputs: list[RowInput] = []
-        self.record_inputs: list[int] = []  # where the offsets of each order's records stand
+        self.record_inputs: dict[int, int] = {}  # by order, where its records' offsets stand
         at = 0
-        for layout in request.inputs:
+        for order, layout in enumerate(request.inputs):
             for key, dtype, shape in layout.rows:
                 self.row_inputs.append(RowInput(key, np.dtype(dtype), tuple(shape), at))
                 at += 2
             if layout.has_records:
-                self.record_inputs.append(at)
+                self.record_inputs[order] = at
                 at += 4
 
 

@@ -1,6 +1,6 @@
 """Builds one sample's arguments from a chunk. Each build is a private copy that fn may change."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -28,6 +28,7 @@ class Sample:
     """One unit of a chunk: its sample's inputs, and the record that is being made for it."""
 
     _item = Item({})  # its share of the positional lists, if the call has any
+    returned: Sequence[Tree] = ()  # for a vjp: what fn returned, if the trainer has sent that
     _objects: list[Any]  # those of the item's pickle
     # These are by key, and of the last `build`.
     leaves: dict[str, torch.Tensor]  # where autograd leaves the gradients of its own tensors
@@ -45,10 +46,12 @@ class Sample:
         self.arrays: dict[str, Array] = {}
         for key, rows in chunk.rows.items():
             self.arrays[key] = rows[position, ...]
-        for offsets, block in chunk.records:
+        for order, (offsets, block) in chunk.records.items():
             item = Item.read(records.read(block, offsets[position] - offsets[0]))
             self.arrays.update(item.arrays)
-            if item.trees:
+            if order:
+                self.returned = item.trees
+            else:
                 self._item = item
 
     def cotangents(self) -> list[dict[str, Array]]:
