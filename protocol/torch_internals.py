@@ -40,6 +40,7 @@ NAMES = {
     "add_legacy_batch_dim": "torch:_add_batch_dim",
     "remove_legacy_batch_dim": "torch:_remove_batch_dim",
     # Tensors.
+    "tree_leaves": "torch.utils._pytree:tree_leaves",
     "flatten_dense_tensors": "torch._C._nn:flatten_dense_tensors",
     "copy_each": "torch:_foreach_copy_",
     # Recording operations.
@@ -78,6 +79,10 @@ parameters_of: Callable[[Any], dict[str, Any]] = operator.attrgetter("_parameter
 buffers_of: Callable[[Any], dict[str, Any]] = operator.attrgetter("_buffers")
 submodules_of: Callable[[Any], dict[str, Any]] = operator.attrgetter("_modules")
 schema_of: Callable[[Any], Any] = operator.attrgetter("_schema")
+forward_pre_hooks_of: Callable[[Any], dict[int, Any]] = operator.attrgetter("_forward_pre_hooks")
+number_of_node: Callable[[Any], int] = operator.methodcaller("_sequence_nr")
+sparse_indices_of: Callable[[Any], Any] = operator.methodcaller("_indices")  # coalesced or not
+sparse_values_of: Callable[[Any], Any] = operator.methodcaller("_values")
 version_of: Callable[[Any], int] = operator.attrgetter("_version")
 overload_of_custom_op: Callable[[Any], Any] = operator.attrgetter("_opoverload")
 function_of_custom_op: Callable[[Any], Any] = operator.attrgetter("_init_fn")

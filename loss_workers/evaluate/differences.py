@@ -8,6 +8,12 @@ import torch
 
 from ...protocol.plans import AUTOGRAD, TASK
 from ...protocol.tensors import nodes_behind, to_array
+from ...protocol.torch_internals import (
+    buffers_of,
+    forward_pre_hooks_of,
+    number_of_node,
+    parameters_of,
+)
 from ...protocol.work import Differences
 from .graphs import Forward
 from .sample import Sample
@@ -34,7 +40,7 @@ def find(
         if left := {
             name
             for name, node in _left_on(program.modules)
-            if node not in graph and node._sequence_nr() >= since
+            if node not in graph and number_of_node(node) >= since
         }:
             texts["attribute"] = (
                 f"fn left a tensor on {', '.join(sorted(left))}, but only on the worker's copy of "
@@ -53,13 +59,13 @@ def find(
 def _left_on(modules: list[torch.nn.Module]) -> Iterator[tuple[str, Any]]:
     for module in modules:
         # Pruning's and weight norm's hooks derive `weight` from `weight_orig` or `weight_v`.
-        derived = {name.rpartition("_")[0] for name in module._parameters}
+        derived = {name.rpartition("_")[0] for name in parameters_of(module)}
         for name, value in vars(module).items():
-            if name in derived and module._forward_pre_hooks:
+            if value is buffers_of(module) or (name in derived and forward_pre_hooks_of(module)):
                 continue
             value = list(value.values()) if type(value) is dict else value
             for item in value if type(value) in (list, tuple) else [value]:
-                if isinstance(item, torch.Tensor) and item.grad_fn and name != "_buffers":
+                if isinstance(item, torch.Tensor) and item.grad_fn:
                     yield f"{type(module).__name__}.{name}", item.grad_fn
 
 

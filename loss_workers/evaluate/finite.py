@@ -7,6 +7,7 @@ import torch
 
 from ...protocol.plans import LOSS, CallPlan
 from ...protocol.tensors import dtype_named
+from ...protocol.torch_internals import sparse_values_of
 from .gradients.autograd import Cotangents, Gradients
 from .outputs import Output
 from .sample import Sample
@@ -36,12 +37,12 @@ def check_gradients(
 
 def is_finite(value: Any) -> bool:
     if isinstance(value, torch.Tensor):
-        return bool((value._values() if value.is_sparse else value).isfinite().all())
+        return bool((sparse_values_of(value) if value.is_sparse else value).isfinite().all())
     return bool(np.isfinite(value).all())
 
 
 def _check(value: Any, what: str) -> None:
     if not is_finite(value):
-        found = value._values() if getattr(value, "is_sparse", False) else value
+        found = sparse_values_of(value) if getattr(value, "is_sparse", False) else value
         kind = "NaN" if (found != found).any() else "an infinity"
         raise FloatingPointError(f"{what} is not finite: it holds {kind} (check_finite=True).")

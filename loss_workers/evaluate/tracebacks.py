@@ -18,6 +18,10 @@ _NO_OPERATOR = (
     "That operator is not registered on the worker. Register it at the top of a module that the "
     'worker can import, and make the fleet with initializer="package.module".'
 )
+_NO_GRAPH = (
+    "The trainer's graph does not travel, so on a worker no input depends on another. Call the "
+    "model inside fn, and pass it as a keyword."
+)
 
 
 class Misuse(Exception):
@@ -42,6 +46,8 @@ def explain(error: BaseException) -> str:
     # Whatever the build of torch and the driver, it fails there on its first use of a GPU.
     if "in _lazy_init" in text or "on the same device" in summary:
         summary += f"\n{_NO_GPU}"
+    if "to not have been used in the graph" in summary:
+        summary += f"\n{_NO_GRAPH}"
     return f"{summary}\n\nOn the worker:\n{text}"
 
 

@@ -13,6 +13,7 @@ from ...protocol.plans import LOSS, VALUE
 from ...protocol.sums import Sum
 from ...protocol.tensors import to_array
 from ...protocol.tickets import Manifest
+from ...protocol.torch_internals import sparse_indices_of, sparse_values_of
 from ...protocol.work import ATTACHED, DONE, OMITTED, WRITTEN, OutputRecord, SparseGradient
 from .chunk import OpenChunk
 from .gradients.autograd import Gradients
@@ -101,7 +102,8 @@ class Writer:
             elif key not in self._summed:
                 fields.setdefault(work.GRADIENTS, {})[key] = as_array(gradient)
             elif gradient.is_sparse:
-                sparse = SparseGradient(to_array(gradient._indices()), to_array(gradient._values()))
+                indices, values = sparse_indices_of(gradient), sparse_values_of(gradient)
+                sparse = SparseGradient(to_array(indices), to_array(values))
                 fields.setdefault(work.SPARSE_GRADIENTS, {})[key] = sparse
             else:
                 dense_shared[key] = gradient

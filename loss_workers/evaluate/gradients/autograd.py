@@ -43,7 +43,7 @@ def by_autograd(
         # Read only after the backward, which may bring more shared tensors into reach.
         in_reach = itertools.chain([forward.leaves], map(_LEAVES, loaded.watch.in_reach))
         seed = torch.ones_like(value)
-        return backward((value,), (seed,), in_reach, loaded.shares_graphs, forward.clones)
+        return backward((value,), (seed,), in_reach, forward.clones)
     outputs, leaves = forward.output.values, [forward.leaves, forward.shared]
     for order, given in enumerate(cotangents[:-1], 1):
         seeds = _seeds(outputs, given)
@@ -55,17 +55,15 @@ def by_autograd(
     if forward.shared is not loaded.leaves:
         # A kept graph may be older than the tensors that fn's globals hold now.
         leaves.append(loaded.leaves)
-    retain = loaded.shares_graphs or chunk.request.keep or len(cotangents) > 1
     seeding.seed(sample.seed, sample.index, len(cotangents))
     weighed = _weighed(outputs, _seeds(outputs, cotangents[-1]))
-    return backward(*weighed, leaves, retain, forward.clones)
+    return backward(*weighed, leaves, forward.clones)
 
 
 def backward(
     outputs: tuple[torch.Tensor, ...],
     seeds: tuple[torch.Tensor, ...],
     leaves: Iterable[Leaves],
-    retain: bool,
     clones: Mapping[str, torch.Tensor] = {},
 ) -> Gradients:
     """Runs the backward() that the plain loop would, and takes the leaves' `.grad`s away.
@@ -76,7 +74,8 @@ def backward(
     found: Gradients = {}
     try:
         if outputs:
-            run_backward(outputs, seeds, retain, False, (), True, True)
+            # The graph is retained: later samples may use a piece of it that fn has cached.
+            run_backward(outputs, seeds, True, False, (), True, True)
     finally:
         for some in leaves:
             _take_gradients(some, found)

@@ -26,8 +26,6 @@ class Loaded:
     programs: list[Program]  # those of its handles, then its own
     slots: dict[str, Slot]
     leaves: Leaves  # the shared tensors that want a gradient
-    # A shared object may hold a piece of graph, as a distribution does, for later samples.
-    shares_graphs: bool
     watch: Watch
     graphs: GraphStore
 

@@ -18,6 +18,8 @@ _WORTH_COLLECTING = 8 << 20
 
 
 class Parts:
+    """Where a trainer's parts lie in shared memory, and what has been read or mapped of each."""
+
     def __init__(self, memory: Machine) -> None:
         self.places: dict[int, Sequence[int]] = {}
         self._memory = memory

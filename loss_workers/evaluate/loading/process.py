@@ -11,7 +11,7 @@ from .program import Program
 
 
 class Process:
-    """One call at a time owns the process's modules."""
+    """The state of a worker's process, whose modules belong to one call at a time."""
 
     def __init__(self, only: list[str] | None, inline: bool) -> None:
         self.only, self.inline = only, inline

@@ -14,11 +14,16 @@ from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 
 from ....protocol import mirror
 from ....protocol.codec import Array
 from ....protocol.leaves import Leaf
+from ....protocol.torch_internals import (
+    buffers_of,
+    parameters_of,
+    tree_leaves,
+    without_function_modes,
+)
 from .initial_state import CONTAINERS, InitialState
 from .slots import Slot
 
@@ -83,7 +88,7 @@ class Program:
         reads = _Reads()
 
         def noting(tree: Leaf) -> Any:
-            with torch._C.DisableTorchFunction():
+            with without_function_modes():
                 value = leaf(tree)
             if id(value) not in lifted:
                 reads.ids.discard(id(value))
@@ -99,7 +104,7 @@ class Program:
                 self.objects, *_, self.modules = unpickle(data.data, self.scope, made)
         finally:
             self.scope.leaf = _nothing
-        tables = [table for each in self.modules for table in (each._parameters, each._buffers)]
+        tables = [*map(parameters_of, self.modules), *map(buffers_of, self.modules)]
         movable = {id(tensor) for table in tables for tensor in table.values()} - reads.ids
         for key, slot in self.slots.items():
             (self.movable if id(slot.value) in movable else self.fixed)[key] = slot

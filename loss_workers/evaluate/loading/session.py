@@ -90,17 +90,8 @@ class Values:
         slots = self.slots
         leaves = {key: slots[key].value for key in call.trainable if key in slots}
         constants = [bundle for each in handles for bundle in each.constants]
-        self.loaded = Loaded(
-            fn,
-            vjp,
-            keywords,
-            programs,
-            slots,
-            leaves,
-            shares_graphs=bool(slots) or any(each.has_object for each in handles),
-            watch=Watch(slots.values(), leaves, self.program, constants),
-            graphs=session.graphs,
-        )
+        watch = Watch(slots.values(), leaves, self.program, constants)
+        self.loaded = Loaded(fn, vjp, keywords, programs, slots, leaves, watch, session.graphs)
 
     def drop_caches(self) -> None:
         """Puts fn's objects back as they were loaded."""

@@ -205,6 +205,12 @@ def test_a_derivative_by_an_input_that_another_came_from_raises(fleet, name):
     assert caught.value.index == 0
 
 
+def test_a_value_that_depends_only_on_the_computed_input_gets_the_same_advice(local):
+    t = leaf(2)
+    with pytest.raises(SampleError, match="Call the model inside fn"):
+        local.loss(lambda u, t: torch.autograd.grad(u.sum(), t)[0].sum())([t.sin()], [t])
+
+
 def apart(u, t):
     (slope,) = torch.autograd.grad(t.pow(3).sum(), t, create_graph=True)
     return (slope * u).sum()
