@@ -1,0 +1,1 @@
+"""The instruction set, and the loops over instructions that numba compiles."""

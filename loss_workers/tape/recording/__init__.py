@@ -1,0 +1,1 @@
+"""Follows a run of fn, and assembles its tape."""

@@ -1,0 +1,68 @@
+"""What a recording needs to know about an operator, read once from its schema."""
+
+import enum
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ....protocol.torch_internals import schema_of
+from ..rules.operation import RULES, Rule
+
+
+class Kind(enum.Enum):
+    VIEW = enum.auto()  # Gives another view of a storage.
+    RESHAPE_IN_PLACE = enum.auto()  # Changes a tensor's shape or strides, and none of its values.
+    LIFT = enum.auto()  # Announces a tensor that was made from Python's or NumPy's values.
+    COMPUTE = enum.auto()
+    UNSAFE = enum.auto()
+
+
+@dataclass(frozen=True, slots=True)
+class Operator:
+    """One overload of an operator."""
+
+    name: str  # Such as "add_.Tensor".
+    kind: Kind
+    rule: Rule | None
+    is_in_place: bool
+    is_random: bool
+    written: tuple[tuple[int, str], ...]  # The position and name of each argument that it writes.
+
+
+# Views whose schemas do not say so.
+_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"}
+# These read files, print, or give a tensor other memory.
+_UNSAFE = {"from_file", "_print", "set_", "resize_", "resize_as_", "set_data"}
+# While training, these write running statistics, though their schemas do not say so.
+BATCH_NORMS = {"native_batch_norm.default", "batch_norm_update_stats.default"}
+
+
+def describe(overload: Any) -> Operator:
+    schema = schema_of(overload)
+    namespace, _, packet = schema.name.partition("::")
+    written = tuple(
+        (position, argument.name)
+        for position, argument in enumerate(schema.arguments)
+        if argument.alias_info is not None and argument.alias_info.is_write
+    )
+    is_in_place = packet.endswith("_") and len(written) == 1 and written[0][0] == 0
+    pure = packet.removesuffix("_") if is_in_place else packet
+    rule = RULES.get(f"{pure}.{schema.overload_name}" if schema.overload_name else pure)
+    name = f"{packet}.{schema.overload_name or 'default'}"
+    tensor_count = sum("Tensor" in str(argument.type) for argument in schema.arguments)
+    if namespace != "aten":
+        name, kind = f"{namespace}::{packet}", Kind.UNSAFE
+    elif packet in _UNSAFE:
+        kind = Kind.UNSAFE
+    elif packet == "lift_fresh":
+        kind = Kind.LIFT
+    elif torch.Tag.inplace_view in overload.tags:
+        kind = Kind.RESHAPE_IN_PLACE
+    elif overload.is_view or packet in _VIEWS:
+        # A second tensor would choose the view by its values.
+        kind = Kind.VIEW if tensor_count == 1 else Kind.UNSAFE
+    else:
+        kind = Kind.COMPUTE
+    is_random = torch.Tag.nondeterministic_seeded in overload.tags
+    return Operator(name, kind, rule, is_in_place, is_random, written)
