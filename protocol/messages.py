@@ -20,6 +20,7 @@ VERSION = 3
 # How a unit failed.
 RAISED = "raised"
 CRASH = "crash"  # its worker died while it ran
+NODE_CRASH = "node crash"  # its whole node died while it ran, again and again
 TIMEOUT = "timeout"
 # With these the unit is only the first that could not run, and skipping it would not help.
 UNLOADABLE = "unloadable"  # loading raised, or never ended

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from ...protocol.cost import Cost
 from .largest_first import EQUAL_SIZES, SampleSizes
+from .suspects import Suspects
 
 
 @dataclass(slots=True)
@@ -51,12 +52,14 @@ class RequestState:
     most: int = 1 << 30  # units in a chunk, for their bytes
     together: int = 0  # if not 0, a worker runs up to so many units in about the time of one
     sizes: SampleSizes = EQUAL_SIZES
+    skip: bool = False  # a sample's failure does not end the request
 
     # The ranges of units that wait for a node, and how many units they hold.
     queue: deque[tuple[int, int]] = field(default_factory=deque, init=False)
     queued: int = field(default=0, init=False)
     flights: set["Assignment"] = field(default_factory=set, init=False)  # sent, and not answered
     losses: dict[int, int] = field(default_factory=dict, init=False)  # by a chunk's start
+    suspects: Suspects | None = field(default=None, init=False)  # once a node has died under it
     failure: Failure | None = field(default=None, init=False)  # the lowest that ends it
     over: bool = field(default=False, init=False)
 
@@ -109,6 +112,12 @@ class Assignment:
     begun: bool = True  # or nothing waits for it to begin
     probe: bool = False  # it finds out whether a slow node has become faster
     first: Sequence[int] = ()  # the units or blocks that start before the others, in order
+    apart: bool = False  # it is one suspect, and its node runs nothing else
+
+    @property
+    def is_trial(self) -> bool:
+        """Whether its results are thrown away: a block must run whole, so it does that later."""
+        return self.apart and bool(self.request.block)
 
 
 @dataclass(eq=False)

@@ -34,7 +34,7 @@ from .reports.statistics import LOCAL, Statistics
 from .reports.timeline import Slice
 from .request import Request
 from .sample_errors import error_for, no_room
-from .scheduler import Finish, Retry, Scheduler, Send
+from .scheduler import Finish, Retry, Scheduler, Send, Skip
 
 log = logging.getLogger("lossfleet")
 
@@ -176,10 +176,10 @@ class Dispatcher:
         node.restarts, node.counts["workers"] = roster.restarts, roster.workers
         self._scheduler.node_changed(number, roster.workers, now)
 
-    def _on_left(self, number: int, cause: str) -> None:
+    def _on_left(self, number: int, cause: str, died: bool) -> None:
         if node := self._nodes.pop(number, None):
             self._abandon(node)
-            self._scheduler.node_left(number, cause, time.perf_counter())
+            self._scheduler.node_left(number, cause, time.perf_counter(), died)
 
     def _abandon(self, node: _Node) -> None:
         """The memory that the node's workers were to write to is never used again."""
@@ -194,8 +194,10 @@ class Dispatcher:
     def _on_reply(
         self, node: _Node, request: Request, chunk: Assignment, reply: Reply, now: float
     ) -> None:
+        failure, size = None, 0
         try:
-            failure, size = request.exchange.accept(chunk, reply, node.leases[chunk.id])
+            if not chunk.is_trial:
+                failure, size = request.exchange.accept(chunk, reply, node.leases[chunk.id])
         except Exception as error:
             text = f"a reply from node {node.name} cannot be used: {error}"
             self._fail(request, ProtocolError(text))
@@ -237,13 +239,15 @@ class Dispatcher:
             instruction = instructions.popleft()
             if isinstance(instruction, Finish):
                 self._finish(instruction.request)
-                continue
-            chunk = instruction.chunk
-            if isinstance(instruction, Send):
-                self._send(chunk)
+            elif isinstance(instruction, Send):
+                self._send(instruction.chunk)
             elif isinstance(instruction, Retry):
+                chunk = instruction.chunk
                 self._note_retry(chunk, chunk.start, chunk.stop, instruction.cause)
-            elif chunk.id in self._nodes[chunk.node].leases:
+            elif isinstance(instruction, Skip):
+                if request := self._requests.get(instruction.request):
+                    request.exchange.skip(instruction.failure)
+            elif (chunk := instruction.chunk).id in self._nodes[chunk.node].leases:
                 self._transport.send(chunk.node, Cancel(chunk.id))
 
     def _send(self, chunk: Assignment) -> None:

@@ -31,6 +31,7 @@ class Lease(NamedTuple):
     sum: Array | None
     snapshots: Sequence[Snapshot]
     input_bytes: int
+    omitted: list[int]  # the units that its workers pass over
 
 
 class Exchange:
@@ -55,7 +56,7 @@ class Exchange:
         store, node, pieces = call.store, plan.node, plan.request.pieces
         self.plan, self._store, self._last, self._snapshots = plan, store, last, snapshots
         self.state = RequestState(node.units, last.speeds, node.retries, node.block)
-        self.state.together = node.together
+        self.state.together, self.state.skip = node.together, node.skip
         if edges := snapshots[0].record_edges:
             self.state.sizes = SampleSizes(edges, pieces)
         self.results = Results(plan, pool, is_shared=store.arena is not None)
@@ -117,6 +118,7 @@ class Exchange:
             arena.allocate(plan.sum_size) if arena and plan.sum_size else (None, NOWHERE)
         )
         cost = self.state.speeds[chunk.node].cost if chunk.seconds and not chunk.probe else None
+        omitted = [unit for unit in self._omit if start <= unit < stop] if self._omit else []
         uses_graphs = chunk.follows or not plan.request.order
         message = ChunkMessage(
             id=chunk.id,
@@ -135,14 +137,14 @@ class Exchange:
             results_at=results_at,
             sum_at=sum_at,
             cost=[cost.weight, cost.seconds, cost.squares] if cost else _UNKNOWN_COST,
-            omit=self._omitted_among(start, stop),
+            omit=omitted,
             first=list(chunk.first),
             graphs=self.graphs.id if self.graphs and uses_graphs else 0,
             follows=chunk.follows,
             trace=trace,
             more=not chunk.begun,
         )
-        return message, Lease(layout, results, total, self._snapshots, input_bytes)
+        return message, Lease(layout, results, total, self._snapshots, input_bytes, omitted)
 
     def message_for_replay(self, index: int) -> ChunkMessage:
         """One sample's chunk, for a node that has nothing yet. It holds no other sample."""
@@ -170,7 +172,7 @@ class Exchange:
             size += len(records)
         self._last.note_records(size - layout.size, stop - start)
 
-        excused = set(self._omitted_among(start, stop))
+        excused = set(lease.omitted)
         failures = []
         for unit, how, cause in failed:
             if not start <= unit < stop:
@@ -194,8 +196,12 @@ class Exchange:
             self.graph_locations.append(GraphLocation(chunk.id, chunk.node, start, stop))
         return None, size
 
-    def _omitted_among(self, start: int, stop: int) -> list[int]:
-        return [unit for unit in self._omit if start <= unit < stop] if self._omit else []
+    def skip(self, failure: Failure) -> None:
+        """Takes a failure that no node lived to report. No later chunk runs its sample."""
+        pieces = self.plan.request.pieces
+        first = failure.unit - failure.unit % pieces
+        self._omit += range(first, first + pieces)
+        self.failures.append(failure)
 
     def _sum(self, reply: Reply, lease: Lease) -> Sum:
         """A remote node sends only the pieces that its samples have added to."""

@@ -8,7 +8,7 @@ from ...protocol.errors import (
     WorkerCrashError,
     warning_error,
 )
-from ...protocol.messages import CRASH, GONE, LOAD_CRASH, TIMEOUT, UNLOADABLE, Refused
+from ...protocol.messages import CRASH, GONE, LOAD_CRASH, NODE_CRASH, TIMEOUT, UNLOADABLE, Refused
 from ...protocol.plans import LAYER
 from ...protocol.work import WORKER_HAS
 from ..inputs.user_warnings import categories
@@ -49,6 +49,14 @@ def error_for(failure: Failure, request: Request, node: str | None) -> SampleErr
     if failure.how == GONE:
         return WorkerCrashError(
             f"the chunk that starts at {sample} was lost again and again{where}: {text}.", index
+        )
+    if failure.how == NODE_CRASH:
+        return WorkerCrashError(
+            f"{sample} seems to kill its whole node{when}: three nodes died while they held it, "
+            f"the last while it ran alone{where}: {text}. In a container, a sample that runs out "
+            "of memory does that, but nodes that were preempted without SIGTERM would look the "
+            f"same. Give the nodes more memory{skip}.",
+            index,
         )
     if failure.how == LOAD_CRASH:
         return WorkerCrashError(

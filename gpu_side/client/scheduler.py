@@ -1,8 +1,8 @@
 """Divides requests into chunks for nodes, and decides what follows from each chunk's end.
 
 It has no socket and no clock. Methods are events; what must be done about them collects in
-`instructions`. The invariant: each unit of a live request is queued, or in exactly one chunk that
-is in flight or done. So without a fault, no sample runs twice.
+`instructions`. The invariant: each unit of a live request is queued, or waits as a suspect, or
+is in exactly one chunk that is in flight or done. So without a fault, no sample runs twice.
 """
 
 import math
@@ -11,11 +11,12 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
 from ...protocol.cost import Cost
-from ...protocol.messages import GONE
+from ...protocol.messages import GONE, NODE_CRASH
 from ...protocol.network.connection import LANES
 from .assignments import Assignment, Failure, GraphLocation, NodeLoad, RequestState, Speed
 from .largest_first import ORDERED_PER_WORKER
 from .shares import shares
+from .suspects import Suspects
 
 # About how long a chunk keeps its node busy, so that nodes can join, leave and even out.
 _CHUNK_SECONDS = 1.0
@@ -44,13 +45,20 @@ class Retry(NamedTuple):
     cause: str
 
 
+class Skip(NamedTuple):
+    """Leave the failure's sample out of the chunks that are sent from now on."""
+
+    request: RequestState
+    failure: Failure
+
+
 class Finish(NamedTuple):
     """End the request: all its chunks are done, or it has a `failure`."""
 
     request: RequestState
 
 
-Instruction: TypeAlias = Send | Abort | Retry | Finish
+Instruction: TypeAlias = Send | Abort | Retry | Skip | Finish
 
 
 class Scheduler:
@@ -62,6 +70,8 @@ class Scheduler:
         self._ids = ids
         self._waiting: dict[RequestState, None] = {}  # those with queued units, oldest first
         self._failing: dict[RequestState, float] = {}  # when each ends at the latest
+        # While any request has suspects to run, nothing else is sent.
+        self._suspected: dict[RequestState, Suspects] = {}
 
     @property
     def workers(self) -> int:
@@ -72,14 +82,14 @@ class Scheduler:
         if not graphs:
             self._enqueue(request, 0, request.units)
         for follows, node, start, stop in graphs:
-            if node in self.nodes and self.nodes[node].workers:
+            if node in self.nodes and self.nodes[node].workers and not self._suspected:
                 self._send(request, node, start, stop, now).follows = follows
             else:
                 self._enqueue(request, start, stop)
         if len(request.speeds) > len(self.nodes):
             for gone in request.speeds.keys() - self.nodes.keys():
                 del request.speeds[gone]
-        if request.queued and len(self.nodes) > 1:
+        if request.queued and len(self.nodes) > 1 and not self._suspected:
             self._probe_slow_nodes(request, now)
         self._hand_out(now)
 
@@ -92,8 +102,11 @@ class Scheduler:
         self.nodes.setdefault(node, NodeLoad(workers)).workers = workers
         self._hand_out(now)
 
-    def node_left(self, node: int, cause: str, now: float) -> None:
+    def node_left(self, node: int, cause: str, now: float, died: bool = True) -> None:
+        """Unless it has `died`, its session has been given up for some other reason."""
         load = self.nodes.pop(node)
+        # A node that drains has had SIGTERM, and whatever kills it then is no sample.
+        is_suspicious = died and load.workers > 0
         # Each goes to the front of its queue, so the last goes first.
         for chunk in sorted(load.flights.values(), key=lambda each: -each.start):
             request = chunk.request
@@ -102,8 +115,7 @@ class Scheduler:
             if request.losses[chunk.start] > request.retries + _SPARE_LOSSES:
                 self._fail(request, Failure(chunk.start, GONE, cause, node), now)
             if not (request.over or request.failure):
-                self.instructions.append(Retry(chunk, cause))
-                self._enqueue(request, chunk.start, chunk.stop, in_front=True)
+                self._chunk_lost(chunk, cause, is_suspicious and chunk.begun, now)
             self._settle(request, now)
         self._hand_out(now)
 
@@ -137,7 +149,52 @@ class Scheduler:
             self._settle(request, now)
         self._hand_out(now)
 
+    def _chunk_lost(self, chunk: Assignment, cause: str, may_be_to_blame: bool, now: float) -> None:
+        request, units = chunk.request, range(chunk.start, chunk.stop)
+        if chunk.apart and may_be_to_blame:
+            self._blame(chunk, cause, now)
+            return
+        self.instructions.append(Retry(chunk, cause))
+        if chunk.apart:
+            self._suspected[request].waiting.appendleft(chunk.start)
+            return
+        to_queue = [units]
+        if may_be_to_blame:
+            suspects = request.suspects = request.suspects or Suspects()
+            innocent = suspects.node_died_under(units)
+            if suspects.waiting:
+                self._suspected[request] = suspects
+            if not request.block:
+                to_queue = innocent
+        for each in reversed(to_queue):
+            self._enqueue(request, each.start, each.stop, in_front=True)
+
+    def _blame(self, chunk: Assignment, cause: str, now: float) -> None:
+        request, failure = chunk.request, Failure(chunk.start, NODE_CRASH, cause, chunk.node)
+        if not request.skip:
+            self._fail(request, failure, now)
+            return
+        self.instructions.append(Skip(request, failure))
+        if not chunk.is_trial:
+            # A node must still mark its place in the results as empty.
+            self._enqueue(request, chunk.start, chunk.stop, in_front=True)
+
+    def _send_suspects(self, now: float) -> None:
+        """One to each node that has nothing else."""
+        idle = [node for node, load in self.nodes.items() if load.workers and not load.flights]
+        for request, suspects in list(self._suspected.items()):
+            while suspects.waiting and idle:
+                unit = suspects.waiting.popleft()
+                chunk = self._send(request, idle.pop(), unit, unit + 1, now)
+                chunk.apart, chunk.begun = True, False
+            if not (suspects.waiting or any(chunk.apart for chunk in request.flights)):
+                del self._suspected[request]
+
     def _hand_out(self, now: float) -> None:
+        if self._suspected:
+            self._send_suspects(now)
+            if self._suspected:
+                return
         served = []
         for request in self._waiting:
             roomy = [node for node, load in self.nodes.items() if load.has_room]
@@ -164,7 +221,8 @@ class Scheduler:
                     workers = self.nodes[node].workers
                     chunk.first = request.sizes.largest_first(start, stop, request.block, workers)
         for chunk in sent:
-            chunk.begun = not request.queued
+            # A node that was dead before the chunk came must not count against its samples.
+            chunk.begun = not (request.queued or request.suspects)
         return bool(sent)
 
     def _ready_for_more(self, request: RequestState, nodes: list[int]) -> list[int]:
@@ -232,6 +290,7 @@ class Scheduler:
     def _fail(self, request: RequestState, failure: Failure, now: float) -> None:
         request.failure, request.queued = min(failure, request.failure or failure), 0
         self._failing.setdefault(request, now + _PATIENCE)
+        self._suspected.pop(request, None)
 
     def _settle(self, request: RequestState, now: float) -> None:
         """Ends the request, if the time for that has come."""
@@ -239,7 +298,8 @@ class Scheduler:
             earlier_runs = any(chunk.start < failure.unit for chunk in request.flights)
             has_ended = not earlier_runs or now >= self._failing.get(request, now)
         else:
-            has_ended = not (request.flights or request.queued)
+            suspects_wait = request.suspects and request.suspects.waiting
+            has_ended = not (request.flights or request.queued or suspects_wait)
         if has_ended and not request.over:
             self._end(request)
             self.instructions.append(Finish(request))
@@ -248,6 +308,7 @@ class Scheduler:
         request.over, request.queued = True, 0
         self._waiting.pop(request, None)
         self._failing.pop(request, None)
+        self._suspected.pop(request, None)
         while request.flights:
             chunk = request.flights.pop()
             if chunk.node in self.nodes:

@@ -64,7 +64,7 @@ class LocalTransport:
                             link.roster = message
                         yield Heard(link.number, message)
                 except (ProtocolError, EOFError) as error:
-                    yield from self._lose(link, str(error))
+                    yield from self._lose(link, str(error), died=isinstance(error, EOFError))
 
     def tick(self, now: float, waiting: bool) -> Iterator[Event]:
         if self._link and self._process.poll() is not None:
@@ -128,7 +128,7 @@ class LocalTransport:
             process_group=0,
         )
 
-    def _lose(self, link: Link, cause: str) -> Iterator[Event]:
+    def _lose(self, link: Link, cause: str, died: bool = True) -> Iterator[Event]:
         said, code = self._stop(1.0)
         was_stopped = cause == STOPPED
         ending = describe_exit(code) if code and not was_stopped else cause
@@ -137,7 +137,7 @@ class LocalTransport:
             yield Stranded(FleetError(said or f"workers cannot start: {cause}"))
         else:
             log.warning("restarting the workers: %s", cause)
-        yield Left(link.number, cause)
+        yield Left(link.number, cause, died)
 
     def _stop(self, seconds: float) -> tuple[str, int]:
         """Returns why workers could not start, if that was so, and the exit code."""

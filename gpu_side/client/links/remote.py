@@ -73,7 +73,8 @@ class RemoteTransport:
                 # It may have been the reply that a chunk waits for, so the session starts afresh.
                 yield from self._lose(link, ConnectError(str(error)), type(error) is _Unusable)
             except EOFError as error:
-                yield from self._lose(link, ConnectError(str(error)) if link.roster else None)
+                cause = ConnectError(str(error)) if link.roster else None
+                yield from self._lose(link, cause, died=True)
 
     def tick(self, now: float, waiting: bool) -> Iterator[Event]:
         while self._diagnoses:
@@ -145,7 +146,7 @@ class RemoteTransport:
             self._outages.note(endpoint, ConnectError("it is draining"), time.monotonic())
 
     def _lose(
-        self, link: Link, error: ConnectError | None, lasting: bool = False
+        self, link: Link, error: ConnectError | None, lasting: bool = False, died: bool = False
     ) -> Iterator[Event]:
         """With no `error`, a thread finds out why the node never answered."""
         endpoint = _address(link)
@@ -160,7 +161,7 @@ class RemoteTransport:
         if link.roster:
             level = logging.WARNING if link.serving else logging.INFO
             log.log(level, "node %s has left: %s", endpoint, error)
-            yield Left(link.number, str(error))
+            yield Left(link.number, str(error), died)
 
     def _diagnose(self, endpoint: Address) -> None:
         self._diagnoses.append((endpoint, connection.diagnose(endpoint, self._key)))

@@ -16,8 +16,11 @@ class Heard(NamedTuple):
 
 
 class Left(NamedTuple):
+    """A node's session has ended, and all its chunks are lost."""
+
     node: int
     cause: str
+    died: bool  # or so it seems; otherwise it is alive, but a message could not be used
 
 
 class Stranded(NamedTuple):

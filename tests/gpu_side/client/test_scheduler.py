@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
 from lossfleet.gpu_side.client.assignments import Failure, GraphLocation, RequestState
-from lossfleet.gpu_side.client.scheduler import Abort, Finish, Retry, Scheduler, Send
-from lossfleet.protocol.messages import GONE, RAISED
+from lossfleet.gpu_side.client.scheduler import Abort, Finish, Retry, Scheduler, Send, Skip
+from lossfleet.protocol.messages import GONE, NODE_CRASH, RAISED
 from lossfleet.protocol.sums import block_size
 
 picks = st.integers(0, 1000)
@@ -58,6 +58,8 @@ class Cluster(RuleBasedStateMachine):
                 del self.flying[subject.id]
             elif type(instruction) is Retry:
                 assert subject.node not in self.workers
+            elif type(instruction) is Skip:
+                assert subject.skip
             else:
                 self.check_finish(subject, self.live.pop(subject))
 
@@ -72,11 +74,14 @@ class Cluster(RuleBasedStateMachine):
             )
         else:
             assert chunk.stop - chunk.start <= max(request.most, request.block)
-        assert not request.block or is_subtree(chunk)
+        assert not request.block or chunk.apart or is_subtree(chunk)
+        neighbours = [each for each in self.flying.values() if each.node == chunk.node]
+        assert not any(each.apart or chunk.apart for each in neighbours if not each.request.failure)
 
     def check_finish(self, request, ended):
         if request.failure:
-            assert request.failure.how == GONE or request.failure.unit == min(self.guilty[request])
+            how, unit = request.failure.how, request.failure.unit
+            assert how in (GONE, NODE_CRASH) or unit == min(self.guilty[request])
         else:
             assert not self.guilty[request] and ended == Counter(range(request.units))
 
@@ -84,10 +89,12 @@ class Cluster(RuleBasedStateMachine):
         units=st.integers(1, 40),
         block=st.sampled_from([0, 0, 1, 3]),
         most=st.sampled_from([1, 5, 1 << 30]),
+        skip=st.booleans(),
         graphs=st.lists(st.integers(1, 4), max_size=3),
     )
-    def submit(self, units, block, most, graphs):
+    def submit(self, units, block, most, skip, graphs):
         request, width = RequestState(units, self.speeds, 0, block, most), 16 * (block or 1)
+        request.skip = skip
         self.live[request], self.guilty[request] = Counter(), set()
         self.graphs[request] = [
             GraphLocation(1000 + start, node, start, min(units, start + width))
@@ -131,7 +138,7 @@ class Cluster(RuleBasedStateMachine):
     def succeed(self, number, seconds):
         chunk = self.flying.pop(pick(self.flying, number))
         units = range(chunk.start, chunk.stop)
-        self.live[chunk.request].update(units)
+        self.live[chunk.request].update(() if chunk.is_trial else units)
         self.scheduler.chunk_done(chunk, timing_of([seconds] * len(units)), None, self.now)
         self.obey()
 
@@ -163,7 +170,13 @@ class Cluster(RuleBasedStateMachine):
     def each_unit_is_in_one_place(self):
         assert all(chunk.request in self.live for chunk in self.flying.values())
         for request, ended in self.live.items():
-            spans = [(c.start, c.stop) for c in self.flying.values() if c.request is request]
+            spans = [
+                (c.start, c.stop)
+                for c in self.flying.values()
+                if c.request is request and not c.is_trial
+            ]
+            if request.suspects and not request.block:
+                spans += [(unit, unit + 1) for unit in request.suspects.waiting]
             others = Counter(unit for span in [*spans, *request.queue] for unit in range(*span))
             assert request.failure or ended + others == Counter(range(request.units))
 
@@ -286,3 +299,46 @@ def test_chunk_that_brings_down_every_node_is_given_up():
         scheduler.node_changed(node, 1, 0.0)
         scheduler.node_left(node, "unplugged", 0.0)
     assert (request.failure.how, request.failure.text) == (GONE, "unplugged")
+
+
+def run_with_a_killer(killers, nodes=8, drains=False, died=True, begins=True, **options):
+    """Each chunk that holds one of `killers` ends its node. Returns how the request fared."""
+    scheduler, request = Scheduler(itertools.count(1)), RequestState(24, {}, 0, **options)
+    flying, ran, skipped = deque(), Counter(), []
+    for node in range(nodes):
+        scheduler.node_changed(node, 4, 0.0)
+    scheduler.submitted(request, [], 0.0)
+    while True:
+        for instruction in drained(scheduler):
+            if type(instruction) is Send:
+                flying.append(instruction.chunk)
+            elif type(instruction) is Skip:
+                skipped.append(instruction.failure.unit)
+        if request.over or not flying:
+            return request.failure, nodes - len(scheduler.nodes), skipped, ran
+        if (chunk := flying.popleft()).node not in scheduler.nodes:
+            continue
+        units = set(range(chunk.start, chunk.stop)).difference(skipped)
+        if begins:
+            scheduler.chunk_begun(chunk, 0.0)
+        if units.isdisjoint(killers):
+            ran.update(() if chunk.is_trial else units)
+            scheduler.chunk_done(chunk, timing_of([0.01] * len(units)), None, 0.0)
+        else:
+            scheduler.node_changed(chunk.node, 0 if drains else 4, 0.0)
+            scheduler.node_left(chunk.node, "unplugged", 0.0, died)
+
+
+@pytest.mark.parametrize("block", [0, 4])
+def test_a_sample_that_kills_nodes_is_blamed_at_the_third(block):
+    failure, deaths, *_ = run_with_a_killer({9}, block=block)
+    assert (failure.unit, failure.how, deaths) == (9, NODE_CRASH, 3)
+    failure, deaths, skipped, ran = run_with_a_killer({9, 22}, block=block, skip=True)
+    assert (failure, sorted(skipped)) == (None, [9, 22]) and deaths <= 6
+    assert ran == Counter(set(range(24)) - {9, 22})
+
+
+@pytest.mark.parametrize("excuse", [{"drains": True}, {"died": False}, {"begins": False}], ids=str)
+def test_no_sample_is_blamed_for_nodes_that_were_going_anyway(excuse):
+    failure, _, skipped, _ = run_with_a_killer({9}, nodes=30, skip=True, **excuse)
+    assert (failure.how, skipped) == (GONE, [])
