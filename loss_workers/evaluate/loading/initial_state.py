@@ -1,11 +1,10 @@
 """What a program's objects held when it was loaded, so that what fn leaves on them can go."""
 
-import contextlib
 import itertools
 import operator
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Iterable, Sequence
-from types import CellType, ModuleType
+from collections.abc import Iterable
+from types import ModuleType
 from typing import Any
 
 _MAPPINGS = (dict, OrderedDict, defaultdict)
@@ -14,16 +13,17 @@ _UNSET = object()
 
 
 class InitialState:
-    """A shallow copy of the places where fn may cache: containers, closures' cells and globals.
+    """A shallow copy of the places where fn may cache: containers, variables and globals.
 
-    An object's attributes are among the containers, as its `__dict__`.
+    An object's attributes are among the containers, as its `__dict__`. A variable is a closure's
+    cell, or one of an object's `__slots__`. A class's attributes count as its globals.
     """
 
     def __init__(
         self,
         containers: Iterable[Any] = (),
-        cells: Iterable[CellType] = (),
-        module_globals: Sequence[tuple[ModuleType, dict[str, Any]]] = (),
+        variables: Iterable[tuple[object, str]] = (),
+        module_globals: Iterable[tuple[ModuleType | type, dict[str, Any]]] = (),
     ) -> None:
         self._containers = list(containers)
         self._lengths = list(map(len, self._containers))
@@ -32,8 +32,8 @@ class InitialState:
         filled = [each for each in self._containers if each]
         self._views = [*filled, *(each.values() for each in filled if type(each) in _MAPPINGS)]
         self._members = list(itertools.chain.from_iterable(self._views))
-        self._cells = [(cell, _contents(cell)) for cell in cells]
-        self._globals: dict[ModuleType, dict[str, Any]] = {}
+        self._variables = [(owner, name, _value_of(owner, name)) for owner, name in variables]
+        self._globals: dict[ModuleType | type, dict[str, Any]] = {}
         for module, values in module_globals:
             self._globals.setdefault(module, {}).update(values)
 
@@ -44,7 +44,7 @@ class InitialState:
 
     def restore(self) -> bool:
         """Returns whether anything had changed."""
-        return self._restore_containers() | self._restore_cells() | self._restore_globals()
+        return self._restore_containers() | self._restore_variables() | self._restore_globals()
 
     def _restore_containers(self) -> bool:
         members = itertools.chain.from_iterable(self._views)
@@ -62,26 +62,31 @@ class InitialState:
         self._members[:] = itertools.chain.from_iterable(self._views)
         return True
 
-    def _restore_cells(self) -> bool:
-        changed = [(cell, value) for cell, value in self._cells if _contents(cell) is not value]
-        for cell, value in changed:
-            if value is _UNSET:
-                del cell.cell_contents
-            else:
-                cell.cell_contents = value
-        return bool(changed)
+    def _restore_variables(self) -> bool:
+        has_changed = False
+        for owner, name, value in self._variables:
+            if _value_of(owner, name) is not value:
+                has_changed = True
+                # Past a frozen dataclass's own methods, as a cache on one must have gone.
+                if value is _UNSET:
+                    object.__delattr__(owner, name)
+                else:
+                    object.__setattr__(owner, name, value)
+        return has_changed
 
     def _restore_globals(self) -> bool:
         has_changed = False
-        for module, values in self._globals.items():
-            namespace = vars(module)
-            if not all(map(operator.is_, map(namespace.get, values), values.values())):
-                namespace.update(values)
+        for owner, values in self._globals.items():
+            find = vars(owner).get
+            if not all(map(operator.is_, map(find, values), values.values())):
                 has_changed = True
+                for name in [name for name, value in values.items() if find(name) is not value]:
+                    setattr(owner, name, values[name])
         return has_changed
 
 
-def _contents(cell: CellType) -> Any:
-    with contextlib.suppress(ValueError):
-        return cell.cell_contents
-    return _UNSET
+def _value_of(owner: object, name: str) -> Any:
+    try:
+        return object.__getattribute__(owner, name)
+    except (AttributeError, ValueError):  # the second for an empty cell
+        return _UNSET

@@ -7,7 +7,7 @@ a module's parameters and buffers that nothing read while the program loaded.
 import contextlib
 import copyreg
 import pickle
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from io import BytesIO
 from types import CellType, ModuleType, SimpleNamespace
 from typing import Any
@@ -110,29 +110,48 @@ class Program:
             (self.movable if id(slot.value) in movable else self.fixed)[key] = slot
         for bundle in {slot.bundle for slot in self.fixed.values() if slot.bundle}:
             bundle.settle()
-        cells = [value for value in made.values() if type(value) is CellType]
-        containers = self._containers(made.values(), lifted)
-        self.initial_state = InitialState(containers, cells, self.scope.globals)
+        # A handle's value is not the program's, and keeps its state.
+        self.initial_state = self._state_of(
+            [each for each in made.values() if id(each) not in lifted], lifted
+        )
         self.instances = {
             at: value
             for at, value in made.items()
             if mirror.is_python_object(value) and id(value) not in lifted
         }
 
-    def _containers(self, made: Iterable[Any], lifted: set[int]) -> Iterator[Any]:
+    def _state_of(self, made: list[Any], lifted: set[int]) -> InitialState:
         """Where fn may cache. A library's other objects are left alone: numba's hold its code."""
         own = set(self.scope.mirrors.classes.values())
+        containers: list[Any] = []
+        variables: list[tuple[object, str]] = []
+        namespaces: list[tuple[ModuleType | type, dict[str, Any]]] = [*self.scope.globals]
         for value in made:
             kind = type(value)
-            # A handle's value is not the program's, and keeps its state.
-            if id(value) in lifted or issubclass(kind, ModuleType):
-                continue
             if kind in CONTAINERS:
-                yield value
-            elif kind.__dictoffset__ and type(fields := getattr(value, "__dict__", None)) is dict:
-                holder = kind in own or issubclass(kind, _HOLDERS)
-                if holder or not lifted.isdisjoint(map(id, fields.values())):
-                    yield fields
+                containers.append(value)
+            elif kind is CellType:
+                variables.append((value, "cell_contents"))
+            elif issubclass(kind, type):
+                if value in own:
+                    namespaces.append((value, _declared_attributes(value)))
+            elif not issubclass(kind, ModuleType):
+                if kind in own:
+                    variables += [(value, name) for name in _slot_names(kind)]
+                if kind.__dictoffset__ and type(fields := getattr(value, "__dict__", None)) is dict:
+                    is_holder = kind in own or issubclass(kind, _HOLDERS)
+                    if is_holder or not lifted.isdisjoint(map(id, fields.values())):
+                        containers.append(fields)
+        return InitialState(containers, variables, namespaces)
+
+
+def _declared_attributes(cls: type) -> dict[str, Any]:
+    return {name: value for name, value in vars(cls).items() if not name.startswith("__")}
+
+
+def _slot_names(cls: type) -> list[str]:
+    names: list[str] = copyreg._slotnames(cls)  # type: ignore[attr-defined]
+    return names
 
 
 class Loans(list[tuple[Any, dict[str, Any]]]):
@@ -152,7 +171,7 @@ class Loans(list[tuple[Any, dict[str, Any]]]):
 
 def _swap_state(value: Any, state: dict[str, Any]) -> dict[str, Any]:
     before = {}
-    names = copyreg._slotnames(type(value))  # type: ignore[attr-defined]
+    names = _slot_names(type(value))
     for name in [*names, "__dict__"] if type(value).__dictoffset__ else names:
         with contextlib.suppress(AttributeError):
             before[name] = object.__getattribute__(value, name)

@@ -23,6 +23,24 @@ class OnAttribute(nn.Module):
         return (x * self.cache).sum()
 
 
+class InSlot:
+    __slots__ = ("cache",)
+
+    def __call__(self, x, rate):
+        if not hasattr(self, "cache"):
+            self.cache = torch.as_tensor(rate).exp()
+        return (x * self.cache).sum()
+
+
+class OnClass:
+    cache = None
+
+    def __call__(self, x, rate):
+        if OnClass.cache is None:
+            OnClass.cache = torch.as_tensor(rate).exp()
+        return (x * self.cache).sum()
+
+
 def in_container(container):
     def fn(x, rate):
         if not container:
@@ -53,6 +71,8 @@ def in_global(x, rate):
 
 CACHING = {
     "attribute": OnAttribute,
+    "slot": InSlot,
+    "class": OnClass,
     "list": lambda: in_container([]),
     "deque": lambda: in_container(collections.deque()),
     "set": lambda: in_container(set()),
