@@ -61,6 +61,7 @@ BUFFERS = "buffers"  # a `ChangedBuffer` for each that sample 0 changed
 DIFFERENCES = "differences"  # a `Differences`
 FAILURE = "failure"  # a `FailureRecord`
 LOGS = "logs"  # the attributes of each `logging.LogRecord`, as text and numbers
+SLOW_IMPORTS = "imports"  # the names of modules that the worker took long to import
 TALLY = "tally"  # a `Tally`
 WARNINGS = "warnings"  # a `CaughtWarning` for each
 

@@ -48,6 +48,7 @@ class _Node:
     name: str  # its address, or LOCAL
     counts: dict[str, float]  # its statistics
     restarts: int  # of its workers, as it last said
+    workers: int = 0  # likewise
     # By id, until the node says that no worker touches them any more.
     parts: dict[int, Array | None] = field(default_factory=dict)
     leases: dict[int, Lease] = field(default_factory=dict)
@@ -173,6 +174,11 @@ class Dispatcher:
         if roster.restarts > node.restarts:
             node.counts["restarts"] += roster.restarts - node.restarts
             log.info("a worker on node %s is restarted", node.name)
+        if 0 < roster.workers < node.workers:
+            log.warning(
+                "node %s cannot fork all its workers, and has %d", node.name, roster.workers
+            )
+        node.workers = roster.workers
         node.restarts, node.counts["workers"] = roster.restarts, roster.workers
         self._scheduler.node_changed(number, roster.workers, now)
 
@@ -272,6 +278,8 @@ class Dispatcher:
 
     def _finish(self, state: RequestState) -> None:
         request = self._requests.pop(state)
+        if slow_imports := request.exchange.results.slow_imports:
+            self._statistics.note_slow_imports(slow_imports)
         for failure in sorted(request.exchange.failures, reverse=True):
             error = error_for(failure, request, self._addresses[failure.node])
             request.skipped[request.sample_of(failure.unit)] = error

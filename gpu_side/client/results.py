@@ -69,6 +69,7 @@ class Results:
         self.logs: list[tuple[int, list[dict[str, Any]]]] = []  # by the start of their group
         self.buffers: list[ChangedBuffer] = []
         self.differences: list[tuple[int, Differences]] = []  # with their samples
+        self.slow_imports: list[str] = []
         self.tallies: list[work.Tally] = []
         self.warnings: list[CaughtWarning] = []  # of failed chunks too, which they may explain
 
@@ -103,6 +104,8 @@ class Results:
                     self.buffers = list(map(ChangedBuffer._make, value))
                 elif name == work.LOGS:
                     self.logs.append((unit, value))
+                elif name == work.SLOW_IMPORTS:
+                    self.slow_imports += map(str, value)
                 elif name == work.TALLY:
                     self.tallies.append(work.Tally(*value))
                 elif name == work.WARNINGS:

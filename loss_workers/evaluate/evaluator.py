@@ -135,6 +135,9 @@ class Evaluator:
         if self._warnings:
             self._mailbox.write(ticket.start, {work.WARNINGS: list(self._warnings)})
             self._warnings.clear()
+        if slow_imports := self._process.settings.slow_imports:
+            self._mailbox.write(ticket.start, {work.SLOW_IMPORTS: slow_imports})
+            slow_imports.clear()
         return timing
 
     def _load(self, ticket: Ticket) -> SampleLoop | None:

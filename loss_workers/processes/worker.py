@@ -36,6 +36,7 @@ def prepare(setup: Setup) -> Callable[[Fork], None]:
     process = Process(setup.options.only, inline=False)
     for name in setup.options.preload:
         _preload(name)
+    process.settings.slow_imports.clear()
     # Every worker would otherwise print again what the imports have printed.
     _flush()
     return functools.partial(_work, setup, process)

@@ -4,7 +4,7 @@ import math
 import threading
 from typing import Any
 
-from .summary import Period, summarize
+from .summary import Period, advise_preload, summarize
 from .timeline import TRAINER, Slice
 
 _BY_NODE = (
@@ -30,6 +30,7 @@ class Statistics:
         self._callers: dict[str, float] = dict.fromkeys(_BY_CALLERS, 0)
         self.ready = math.inf  # when start-up ended, with the first reply
         self._period, self._before = Period(), self.stats()
+        self._slow_imports: list[str] = []  # on workers, since the fleet started
         self._lock = threading.Lock()
 
     def node(self, name: str | None) -> dict[str, float]:
@@ -53,6 +54,9 @@ class Statistics:
 
     def note_ready(self, now: float) -> None:
         self.ready, self._before = now, self.stats() | dict.fromkeys(_BY_CALLERS, 0)
+
+    def note_slow_imports(self, modules: list[str]) -> None:
+        self._slow_imports = list(dict.fromkeys([*self._slow_imports, *modules]))
 
     def note_vectorized(self) -> None:
         self._period.vectorized = True
@@ -80,4 +84,7 @@ class Statistics:
         self._period, self._before = Period(), now
         gained = {name: now[name] - before[name] for name in (*_BY_NODE, *_BY_CALLERS)}
         sizes = [counts["workers"] for counts in now["nodes"].values() if counts["workers"]]
-        return summarize(period, gained, sum(sizes), len(sizes))
+        text = summarize(period, gained, sum(sizes), len(sizes))
+        if sizes and self._slow_imports:
+            text += advise_preload(self._slow_imports, is_local=LOCAL in now["nodes"])
+        return text

@@ -67,3 +67,11 @@ def summarize(period: Period, counts: dict[str, float], workers: int, nodes: int
         f"  Limit:   {limit}\n"
         f"  Change:  {change}."
     )
+
+
+def advise_preload(modules: list[str], is_local: bool) -> str:
+    """A line for the summary, on modules that each worker has taken long to import."""
+    # Importing a module imports its package too.
+    names = [name for name in modules if not any(each.startswith(f"{name}.") for each in modules)]
+    option = f"preload={names!r}" if is_local else f"serve --preload {','.join(names)!r}"
+    return f"\n  Preload: each worker imports large packages; with {option} they would share them."

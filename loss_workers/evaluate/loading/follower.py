@@ -7,6 +7,7 @@ of the worker's own changes stays, for as long as the trainer has the value that
 import contextlib
 import sys
 import threading
+import time
 import warnings
 from collections.abc import Callable, Iterator
 from importlib.machinery import ModuleSpec
@@ -17,6 +18,8 @@ from ....protocol import mirror, settings, torch_internals
 from ....protocol.settings import TABLE, Settings, Values
 
 _LIBRARIES = {row.module for row in TABLE.values()}
+# An import that computes for this long also takes some megabytes, and is worth preloading.
+_SLOW_IMPORT_SECONDS = 0.1
 
 
 class Follower:
@@ -36,6 +39,7 @@ class Follower:
         self._trainers: Values = {}
         self._settled: Values | None = None  # what the reader gave when all was as it should be
         self._importing = False
+        self.slow_imports: list[str] = []  # modules' names, until the trainer has been told
 
     def follow(self, wanted: Settings) -> None:
         """Puts a call's settings in force, where this process has others."""
@@ -73,7 +77,7 @@ class Follower:
         def watched(load: Callable[[ModuleSpec], ModuleType], spec: ModuleSpec) -> ModuleType:
             if threading.get_ident() != thread:
                 return load(spec)
-            with contextlib.nullcontext() if self._importing else self._outermost_import():
+            with contextlib.nullcontext() if self._importing else self._outermost_import(spec.name):
                 module = load(spec)
                 if spec.name in _LIBRARIES:
                     # At once: the importer may go on to compute with it.
@@ -105,15 +109,17 @@ class Follower:
             self._trainers_packed, self._settled = wanted.packed, None
 
     @contextlib.contextmanager
-    def _outermost_import(self) -> Iterator[None]:
+    def _outermost_import(self, module: str) -> Iterator[None]:
         # Whatever a pickle names, the trainer has imported: it has seen the warnings, and has
         # the settings that it wants.
         pickled = mirror.loading.get(None) is not None
         quiet = warnings.catch_warnings(action="ignore") if pickled else contextlib.nullcontext()
-        self._importing = True
+        self._importing, began = True, time.thread_time()
         try:
             with self.keeping(pickled), quiet:
                 yield
+            if time.thread_time() - began > _SLOW_IMPORT_SECONDS:
+                self.slow_imports.append(module)
         finally:
             self._importing = False
 

@@ -11,7 +11,10 @@ from mishaps import kill_workers, supervisor_of
 import lossfleet
 
 HEAVY = """
-import os, numpy
+import os, numpy, time
+began = time.thread_time()
+while time.thread_time() < began + 0.15:
+    pass
 with open(os.path.join(os.path.dirname(__file__), "imports"), "a") as file:
     print(os.getpid(), file=file)
 numpy.seterr(under="raise")
@@ -19,17 +22,23 @@ numpy.seterr(under="raise")
 
 
 @pytest.mark.skipif(sys.platform == "darwin", reason="each worker imports for itself")
-def test_a_module_is_imported_once_for_all_workers_and_their_replacements(tmp_path, monkeypatch):
+def test_a_module_is_imported_once_and_the_summary_names_the_others(tmp_path, monkeypatch):
     def look(_):
         return "heavy_solver" in sys.modules, np.geterr()["under"]
 
     (tmp_path / "heavy_solver.py").write_text(HEAVY)
+    (tmp_path / "models").mkdir()
+    for name in ("__init__", "linear"):
+        (tmp_path / "models" / f"{name}.py").write_text(HEAVY + "fit = abs")
     monkeypatch.syspath_prepend(tmp_path)
     with lossfleet.Fleet(2, preload="heavy_solver") as fleet:
         template = supervisor_of(fleet)
         kill_workers(template)
         # A setting that the import made stays, as it would had a worker imported the module.
         assert fleet.map(look, range(4)) == [(True, "raise")] * 4
+        assert "Preload" not in fleet.summary()
+        assert fleet.map("models.linear:fit", [-1]) == [1]
+        assert "preload=['models.linear']" in fleet.summary()
     assert (tmp_path / "imports").read_text().split() == [str(template.pid)]
     assert "heavy_solver" not in sys.modules
 
