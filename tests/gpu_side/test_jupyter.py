@@ -13,12 +13,18 @@ pytestmark = pytest.mark.integration
 class Notebook:
     def __init__(self, manager, client):
         self.manager, self.client = manager, client
+        self._cell_id = None
 
     def start(self, cell):
-        self.client.execute(cell, user_expressions={"out": "globals().get('out')"})
+        out = {"out": "globals().get('out')"}
+        self._cell_id = self.client.execute(cell, user_expressions=out)
 
     def reply(self):
-        return self.client.get_shell_msg(timeout=120)["content"]
+        """To the last cell. A kernel that was slow to start first answers repeated greetings."""
+        while True:
+            message = self.client.get_shell_msg(timeout=120)
+            if message["parent_header"]["msg_id"] == self._cell_id:
+                return message["content"]
 
     def run(self, cell):
         """What the cell left in `out`."""

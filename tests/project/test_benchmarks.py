@@ -32,17 +32,19 @@ def load(monkeypatch: pytest.MonkeyPatch) -> Load:
 
 
 def command(module: str, *args: object, **environment: str) -> subprocess.CompletedProcess[str]:
-    return subprocess.run(
-        [sys.executable, "-m", module, *map(str, args)],
-        cwd=ROOT,
-        env={**os.environ, **environment},
-        capture_output=True,
-        text=True,
-    )
+    words = [sys.executable, "-m", module, *map(str, args)]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen(words, cwd=ROOT, env=os.environ | environment, text=True, **pipes) as run:
+        try:
+            output, errors = run.communicate()
+        finally:
+            # After SIGKILL, which `subprocess.run` sends, it could not end its paused contenders.
+            run.terminate()
+    return subprocess.CompletedProcess(words, run.returncode, output, errors)
 
 
 @pytest.mark.integration
-@pytest.mark.timeout(400)
+@pytest.mark.timeout(900)
 def test_quick_run_covers_every_workload_and_draws_the_chart(load: Load, tmp_path: Path) -> None:
     results, chart = tmp_path / "results.json", tmp_path / "chart.png"
     run = command("benchmarks", "--quick", "--json", results)

@@ -27,14 +27,15 @@ SCRIPT = """
 
     print("once")
     model = torch.nn.Linear(2, 1)
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.3)
     criterion = lossfleet.Fleet(2).loss(lambda p, t: protocol.error(p, t).sum())
     x = torch.randn(16, 2)
     for _ in range(60):
-        optimizer.zero_grad()
+        model.zero_grad()
         loss = criterion(model(x), x[:, :1] - x[:, 1:])
         loss.backward()
-        optimizer.step()
+        # By hand: an optimizer would spend seconds on importing Dynamo.
+        for parameter in model.parameters():
+            parameter.data -= 0.3 * parameter.grad
     print(loss.item() < 1e-2, lossfleet.__file__)
 """
 
