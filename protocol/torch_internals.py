@@ -5,11 +5,12 @@ this module loads without torch, and a name that a new torch lacks stops only th
 it, with an error that says which. A test looks up every name, and lists those that are gone.
 """
 
+import contextlib
 import functools
 import operator
 import pkgutil
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
 from .errors import FleetError
@@ -35,6 +36,24 @@ NAMES = {
     "active_transforms": "torch._functorch.pyfunctorch:retrieve_all_functorch_interpreters",
     "VmapInterpreter": "torch._functorch.pyfunctorch:VmapInterpreter",
     "add_batch_dim": "torch._C._functorch:_add_batch_dim",
+    # Running a group under vmap.
+    "is_batched": "torch._C._functorch:is_batchedtensor",
+    "unwrap_batched": "torch._C._functorch:_unwrap_batched",
+    "current_transform_level": "torch._C._functorch:maybe_current_level",
+    "vmap_level": "torch._functorch.vmap:vmap_increment_nesting",
+    "load_vmap_decompositions": "torch._functorch.predispatch:lazy_load_decompositions",
+    "vmap_fallback_is_on": "torch._C._functorch:_is_vmap_fallback_enabled",
+    "set_vmap_fallback": "torch._C._functorch:_set_vmap_fallback_enabled",
+    "outside_innermost_transform": "torch._functorch.pyfunctorch:temporarily_pop_interpreter_stack",
+    "preserving_dispatch_keys": "torch._C:_PreserveDispatchKeyGuard",
+    "without_innermost_function_mode": "torch.overrides:_pop_mode_temporarily",
+    "autocast_is_on": "torch._C:_is_any_autocast_enabled",
+    "at_end_of_backward": "torch.autograd:Variable._execution_engine.queue_callback",
+    "swap_contents": "torch._C:_swap_tensor_impl",
+    "storage_use_count": "torch._C:_storage_Use_Count",
+    "AnyOperator": "torch._ops:OperatorBase",
+    "tree_map": "torch.utils._pytree:tree_map",
+    "tree_map_only": "torch.utils._pytree:tree_map_only",
     # The older vmap, behind ``is_grads_batched=True``.
     "is_legacy_batched": "torch._C._functorch:is_legacy_batchedtensor",
     "add_legacy_batch_dim": "torch:_add_batch_dim",
@@ -83,6 +102,7 @@ forward_pre_hooks_of: Callable[[Any], dict[int, Any]] = operator.attrgetter("_fo
 number_of_node: Callable[[Any], int] = operator.methodcaller("_sequence_nr")
 sparse_indices_of: Callable[[Any], Any] = operator.methodcaller("_indices")  # coalesced or not
 sparse_values_of: Callable[[Any], Any] = operator.methodcaller("_values")
+base_of: Callable[[Any], Any] = operator.attrgetter("_base")  # of a view; else None
 version_of: Callable[[Any], int] = operator.attrgetter("_version")
 overload_of_custom_op: Callable[[Any], Any] = operator.attrgetter("_opoverload")
 function_of_custom_op: Callable[[Any], Any] = operator.attrgetter("_init_fn")
@@ -115,6 +135,12 @@ def wrap_imports(wrapper: Callable[[Any, Any], Any]) -> Callable[[], None]:
     load = machinery._load_unlocked
     machinery._load_unlocked = functools.partial(wrapper, load)
     return functools.partial(setattr, machinery, "_load_unlocked", load)
+
+
+def storage_id(tensor: Any) -> int:
+    """Equal for plain tensors that share memory. A sparse tensor has no storage of its own."""
+    is_dense = tensor.layout is sys.modules["torch"].strided
+    return int(tensor.untyped_storage()._cdata) if is_dense else id(tensor)
 
 
 def forward_mode_is_on() -> bool:
@@ -171,6 +197,61 @@ def spy_on_autograd(spy: AutogradSpy) -> Callable[[], None]:
     torch.autograd._engine_run_backward = run_seen
     torch.Tensor.grad = _GradProperty(read, assign, attribute.__delete__)
     return undo
+
+
+@contextlib.contextmanager
+def spying_on_functions_and_hooks(
+    on_function: Callable[[type], None], on_hooks: Callable[[], None]
+) -> Iterator[None]:
+    """Patches two steps that no mode sees, to tell of each just before it happens.
+
+    One applies a Function that has no `setup_context`, which raises under vmap. The other sets
+    hooks on saved tensors.
+    """
+    autograd = sys.modules["torch"].autograd
+    function, hooks = autograd.Function, autograd.graph.saved_tensors_hooks
+    inherited_setup, enter = function.setup_context, hooks.__enter__
+
+    class SetupContext:
+        """`Function.apply` looks it up first, unless the Function has its own."""
+
+        def __get__(self, instance: object, owner: type) -> Any:
+            on_function(owner)
+            return inherited_setup
+
+    def enter_seen(self: Any) -> None:
+        on_hooks()
+        enter(self)
+
+    function.setup_context, hooks.__enter__ = SetupContext(), enter_seen
+    try:
+        yield
+    finally:
+        hooks.__enter__ = enter
+        del function.setup_context
+
+
+@contextlib.contextmanager
+def hidden_from_modules(mode: object) -> Iterator[None]:
+    """Patches `has_torch_function`, so that the modules of `torch.nn` do not notice `mode`.
+
+    Under a mode, a transformer leaves its fast path for one that treats padding differently.
+    """
+    overrides: Any = sys.modules["torch.overrides"]
+    has_torch_function = overrides.has_torch_function
+
+    def answer(values: Any) -> Any:
+        is_module = sys._getframe(1).f_globals.get("__name__", "").startswith("torch.nn.")
+        if not is_module or __getattr__("function_modes")()[-1:] != [mode]:
+            return has_torch_function(values)
+        with __getattr__("without_innermost_function_mode")():
+            return has_torch_function(values)
+
+    overrides.has_torch_function = answer
+    try:
+        yield
+    finally:
+        overrides.has_torch_function = has_torch_function
 
 
 def __getattr__(name: str) -> Any:

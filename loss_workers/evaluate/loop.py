@@ -12,7 +12,6 @@ from .gradients import vjp_outputs
 from .loading.watch import MANY_SAMPLES
 from .sample import Sample
 from .steps import EXACT_SOURCES, Steps
-from .vectorize import Vectorizer
 from .writer import Writer
 
 # Runs one unit, and writes its results.
@@ -36,9 +35,12 @@ class SampleLoop:
         self._chunk, self._writer, self._board, self._fail = chunk, writer, board, fail
         self._steps = Steps(chunk, writer, board)
         self._run_unit = _choose(chunk.call, chunk.request)
-        self._vectorizer = (
-            Vectorizer(self._steps, chunk, writer, board) if chunk.request.vectorize else None
-        )
+        self._vectorizer = None
+        if chunk.request.vectorize:
+            # Only now: it needs private names of torch that other plans can do without.
+            from .vectorize import Vectorizer
+
+            self._vectorizer = Vectorizer(self._steps)
 
     def load(self, manifest: Manifest) -> None:
         self._board.begin(LOADING, self._steps.loading)
@@ -57,7 +59,7 @@ class SampleLoop:
         if not self._vectorizer or ticket.one_by_one:
             return self._run_each(units, 0, 0.0, 0.0)
         began = perf_counter()
-        left = self._vectorizer.run(list(units), loaded)
+        left = self._vectorizer.run(list(units))
         ran, seconds = len(units) - len(left), perf_counter() - began
         return self._run_each(left, ran, seconds, seconds * seconds / max(1, ran))
 

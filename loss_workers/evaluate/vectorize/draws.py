@@ -1,10 +1,8 @@
 """Gives each sample its own stream of torch's generator, and notices any other draw."""
 
 import contextlib
-import itertools
 import random
 import sys
-import traceback
 from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
@@ -12,27 +10,31 @@ from typing import Any
 import numpy as np
 import torch
 
-from .signals import CannotVectorize
+from ....protocol.torch_internals import at_end_of_backward
+from .signals import CannotVectorize, frames_between
 
 Stack = list[tuple[FrameType, int]]
 
 
 class Draws:
-    """While fn runs, the global generators are the last sample's."""
+    """The random streams of a group's samples.
+
+    While fn runs, the global generators are the last sample's. `seed(position)` seeds them.
+    """
 
     def __init__(self, count: int, seed: Callable[[int], None]) -> None:
         self._count, self._seed = count, seed
-        self._streams: list[torch.Tensor] = []
-        self._drawn: str | None = None
+        self._streams: list[torch.Tensor] = []  # the state of torch's generator for each sample
+        self._drawn: str | None = None  # the library whose generator fn has used, if not torch
         seed(count - 1)
-        self._torch, self._others = _torch_state(), _other_states()
+        self._torch_state, self._other_states = _torch_state(), _other_states()
 
     def turns(self) -> Iterator[int]:
         """Gives the positions in order, each with torch's generator set to that sample's stream."""
-        _require_torch_state(self._torch)
+        _require_torch_state(self._torch_state)
         if not self._streams:
             # Seeding costs more than a small model's share of a group, so it waits for the need.
-            self._drawn = _changed(self._others)
+            self._drawn = _changed(self._other_states)
             for position in range(self._count):
                 self._seed(position)
                 self._streams.append(torch.get_rng_state())
@@ -40,12 +42,12 @@ class Draws:
             torch.default_generator.set_state(stream)
             yield position
             self._streams[position] = torch.get_rng_state()
-        self._torch = _torch_state()
+        self._torch_state = _torch_state()
 
     def check(self, run_alone: Callable[[], Any]) -> None:
-        """`run_alone` repeats one sample, only to find the line of a draw."""
-        _require_torch_state(self._torch)
-        if name := self._drawn or _changed(self._others):
+        """Raises if fn drew outside `turns`. `run_alone` repeats one sample, to find the line."""
+        _require_torch_state(self._torch_state)
+        if name := self._drawn or _changed(self._other_states):
             signal = CannotVectorize(f"it draws from the generator of {name}")
             signal.locate(_first_draw(run_alone))
             raise signal
@@ -59,15 +61,14 @@ def forbid_draws_in_backward(_gradient: torch.Tensor) -> None:
         if (_torch_state(), _other_states()) != before:
             raise CannotVectorize("its backward draws from a generator")
 
-    engine: Any = torch.autograd.Variable._execution_engine
-    engine.queue_callback(check)
+    at_end_of_backward(check)
 
 
 def _first_draw(run: Callable[[], Any]) -> Stack:
     """The stack at the first line that changes a generator other than torch's."""
     before, here, tracer = _other_states(), sys._getframe(), sys.gettrace()
     seen = set()
-    stack: Stack = []
+    stack: Stack = []  # at the line that has just run
     found: Stack = []
 
     def trace(frame: Any, event: str, _: Any) -> Any:
@@ -76,11 +77,11 @@ def _first_draw(run: Callable[[], Any]) -> Stack:
             sys.settrace(None)  # fn runs on to its end, to put back what it has changed.
             return None
         stack.clear()
-        at = frame.f_back if event == "return" else frame
+        current = frame.f_back if event == "return" else frame
         # Reading the generators is slow, so only a line's first turn is looked at.
-        if (place := (at.f_code, at.f_lineno, event)) not in seen:
+        if (place := (current.f_code, current.f_lineno, event)) not in seen:
             seen.add(place)
-            stack.extend(itertools.takewhile(lambda f: f[0] is not here, traceback.walk_stack(at)))
+            stack.extend(frames_between(current, here))
         return trace
 
     with contextlib.suppress(Exception):

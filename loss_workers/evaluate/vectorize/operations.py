@@ -5,26 +5,36 @@ import functools
 from typing import Any, NamedTuple
 
 import torch
-from torch._C._functorch import get_unwrapped, is_batchedtensor
 
+from ....protocol.torch_internals import (
+    AnyOperator,
+    OperatorOverload,
+    OperatorPacket,
+    autocast_is_on,
+    is_batched,
+    schema_of,
+    unwrap_one_transform,
+)
 from .checked_rules import Trait, name_of, unfit_for
 from .tensors import tensors_in
 
 
 class Kind(enum.Enum):
+    """What an operation needs from a group's mode."""
+
     ORDINARY = enum.auto()
     METADATA = enum.auto()  # Reads what all samples have in common, such as the shape.
     WRITE = enum.auto()  # Changes its first argument.
-    INDEX = enum.auto()
+    INDEX = enum.auto()  # Reads or assigns `tensor[index]`.
     VALUE = enum.auto()  # Turns a tensor into a Python value.
-    AUTOGRAD_FLAG = enum.auto()  # The wrapper hides it.
-    DATA = enum.auto()
+    AUTOGRAD_FLAG = enum.auto()  # Reads a flag that vmap's wrapper hides.
+    DATA = enum.auto()  # `.data`, which the wrapper lacks.
     LAYOUT = enum.auto()  # Reads the strides, or copies depending on them.
     NORM = enum.auto()  # May update running statistics, and leaves their version as it was.
     CUSTOM = enum.auto()  # Its backward is the user's code.
     TIES = enum.auto()  # With no `dim`, the rule gives one of several equal elements all gradient.
     EMBEDDING = enum.auto()  # The rule joins the samples' tables, and counts all their indices.
-    REFUSED = enum.auto()
+    REFUSED = enum.auto()  # Only a sample on its own can do it.
 
 
 _NAMES = {
@@ -71,15 +81,16 @@ def _kind_of(func: Any) -> Kind:
         return _KINDS[name]
     if name.endswith("_") and not name.endswith("__"):
         return Kind.WRITE
-    if isinstance(func, torch._ops.OpOverload) and func._schema.is_mutable:
+    if isinstance(func, OperatorOverload) and schema_of(func).is_mutable:
         return Kind.REFUSED
-    if isinstance(func, (torch._ops.OperatorBase, torch._ops.OpOverloadPacket)):
+    if isinstance(func, (AnyOperator, OperatorPacket)):
         is_torchs_own = str(func).startswith("aten.")
         return Kind.ORDINARY if is_torchs_own else Kind.CUSTOM
     return Kind.ORDINARY
 
 
 def written_by(kind: Kind, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.Tensor]:
+    """The tensors that a call writes into."""
     if kind is Kind.WRITE or kwargs.get("inplace"):
         return tensors_in(args[:1] or list(kwargs.values())[:1])
     if kwargs.get("max_norm") is not None:  # An embedding rescales the rows that it looks up.
@@ -103,17 +114,22 @@ def rule_is_wrong(
     if any(trait(operands, kwargs) for trait in operation.unfit_for):
         return True
     # Autocast would see the operation that the rule turns this one into.
-    if torch._C._is_any_autocast_enabled():
+    if autocast_is_on():
         return True
     if kind is Kind.TIES and len(args) + len(kwargs) == 1:
-        return get_unwrapped(operands[0]).requires_grad
+        return bool(unwrap_one_transform(operands[0]).requires_grad)
     if kind is Kind.EMBEDDING:
-        own_table = any(is_batchedtensor(t) and t.is_floating_point() for t in operands)
-        return own_table or any(args[3:4]) or bool(kwargs.get("scale_grad_by_freq"))
-    dtypes = {t.dtype for t in operands} - {torch.bool}
-    if len(dtypes) < 2 or not any(t.ndim == 0 and is_batchedtensor(t) for t in operands):
+        has_own_table = any(is_batched(each) and each.is_floating_point() for each in operands)
+        scales_by_frequency = any(args[3:4]) or kwargs.get("scale_grad_by_freq")
+        return bool(has_own_table or scales_by_frequency)
+    return _is_promoted_wrongly(operands)
+
+
+def _is_promoted_wrongly(operands: list[torch.Tensor]) -> bool:
+    """In type promotion, a batched scalar ranks as the vector that holds it."""
+    dtypes = {each.dtype for each in operands} - {torch.bool}
+    if len(dtypes) < 2 or not any(each.ndim == 0 and is_batched(each) for each in operands):
         return False
-    # In type promotion, a batched scalar ranks as the vector that holds it.
     inexact = sum(dtype.is_floating_point or dtype.is_complex for dtype in dtypes)
     return inexact > 1 or len(dtypes) - inexact > 1
 
@@ -130,5 +146,5 @@ def index_rule_is_wrong(
     return (
         assigns
         and any(part is not array for part, array in zip(spanning, arrays, strict=False))
-        and (len(arrays) > 1 or any(map(is_batchedtensor, tensors_in(arrays))))
+        and (len(arrays) > 1 or any(map(is_batched, tensors_in(arrays))))
     )

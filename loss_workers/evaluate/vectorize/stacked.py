@@ -17,17 +17,21 @@ from .signals import CannotVectorize, SamplesDisagree
 UNLIKE = "the samples differ in their shapes, or in values that are not tensors"
 
 
-class Stacked(Sample):
-    """`prepare` finds the `tensors` that fn needs, and `build_with` gives fn its views of them."""
+class StackedSamples(Sample):
+    """Samples that are alike, in the form of one whose tensors have a row for each.
+
+    `prepare` finds the `tensors` that fn needs, and `build_with` gives fn its views of them.
+    """
 
     def __init__(self, chunk: OpenChunk, units: list[int]) -> None:
         super().__init__(chunk, units[0])
         self._units, positions = units, np.array(units) - chunk.first_sample
+        # All the samples' arrays, cotangents included.
         self.stacks = {key: rows[positions] for key, rows in chunk.rows.items()}
         if in_records := [key for key in self.arrays if key not in chunk.rows]:
             each = [Sample(chunk, unit).arrays for unit in units]
             self.stacks |= {key: np.stack([arrays[key] for arrays in each]) for key in in_records}
-        self.tensors: dict[str, torch.Tensor] = {}
+        self.tensors: dict[str, torch.Tensor] = {}  # the stacks that fn gets as tensors
         self._views: dict[str, torch.Tensor] = {}
 
     @staticmethod
@@ -37,7 +41,7 @@ class Stacked(Sample):
             return None
         sample = Sample(chunk, unit)
         forms = [(key, array.shape, array.dtype) for key, array in sample.arrays.items()]
-        return pickle.dumps(sample._item[1:]), *forms
+        return pickle.dumps(sample._item._replace(arrays={})), *forms
 
     def cotangents(self) -> list[dict[str, Array]]:
         return cotangents_among(self.stacks, self.chunk)
@@ -47,12 +51,13 @@ class Stacked(Sample):
         self.build()
         # fn gets the first sample's NumPy arrays, so the others must have the same. A colon marks
         # a cotangent.
-        plain = [
-            rows for key, rows in self.stacks.items() if not (key in self.tensors or ":" in key)
+        arrays = [
+            rows for key, rows in self.stacks.items() if key not in self.tensors and ":" not in key
         ]
         groups: dict[Hashable, list[int]] = {}
-        for at in range(len(self._units) if plain else 0):
-            groups.setdefault(tuple(rows[at, ...].tobytes() for rows in plain), []).append(at)
+        for position in range(len(self._units) if arrays else 0):
+            contents = tuple(rows[position, ...].tobytes() for rows in arrays)
+            groups.setdefault(contents, []).append(position)
         if len(groups) > 1:
             raise SamplesDisagree(UNLIKE, list(groups.values()))
         return self.leaves

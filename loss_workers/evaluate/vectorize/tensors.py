@@ -11,19 +11,44 @@ from indexing with an integer that differs between samples.
 import contextlib
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._C._functorch import _add_batch_dim, _unwrap_batched, is_batchedtensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from ....protocol.torch_internals import (
+    add_batch_dim,
+    base_of,
+    is_batched,
+    storage_id,
+    storage_use_count,
+    swap_contents,
+    unwrap_batched,
+)
 from .signals import CannotVectorize
 
-_swap, _STRIDED = torch._C._swap_tensor_impl, torch.strided
+_STRIDED = torch.strided
+
+
+class FalseCopy(NamedTuple):
+    """The memory of a copy, and of the source that it would be a view of in a sample alone."""
+
+    copy: StorageWeakRef
+    source: StorageWeakRef
+
+
+class Selection(NamedTuple):
+    """A false copy that is `source[index]`. A write into it can be passed on to the source."""
+
+    copy: weakref.ref[Tensor]
+    source: Tensor
+    parts: tuple[Any, ...]  # of the index
+    index_values: list[Any]  # when it was made; fn may write into the index later
 
 
 def tensors_in(values: Iterable[Any]) -> list[Tensor]:
+    """The tensors among the values, and inside their lists and tuples."""
     found = []
     for value in values:
         if isinstance(value, Tensor):
@@ -33,33 +58,34 @@ def tensors_in(values: Iterable[Any]) -> list[Tensor]:
     return found
 
 
-def storage_id(tensor: Tensor) -> int:
-    """Equal for plain tensors that share memory. A sparse tensor has no storage of its own."""
-    return tensor.untyped_storage()._cdata if tensor.layout is torch.strided else id(tensor)
+class GroupTensors:
+    """The tensors of one run of fn, for `count` samples, at vmap's `level`."""
 
-
-class Tensors:
     def __init__(self, count: int, level: int) -> None:
         self.count, self.level = count, level
         self.bytes = 0  # for one sample, of all that has been batched; a graph may keep it all
         # By id: a dead tensor's entry is soon overwritten, which costs less than a callback.
         self.batched: dict[int, weakref.ref[Tensor]] = {}
         self._common: dict[int, weakref.ref[Tensor]] = {}
-        self._false_copies: list[tuple[StorageWeakRef, StorageWeakRef]] = []
-        self._selections: dict[int, tuple[weakref.ref[Tensor], Tensor, Any, list[Any]]] = {}
+        self._false_copies: list[FalseCopy] = []
+        self._selections: dict[int, Selection] = {}  # by the id of the copy
 
     def wrap(self, rows: Tensor) -> Tensor:
-        tensor = _add_batch_dim(rows, 0, self.level)
+        """A batched tensor, of which each sample sees one of the rows."""
+        tensor: Tensor = add_batch_dim(rows, 0, self.level)
         self.batched[id(tensor)] = weakref.ref(tensor)
         self.bytes += tensor.numel() * tensor.itemsize
         return tensor
 
     def plain(self, tensor: Tensor) -> Tensor:
-        return _unwrap_batched(tensor, self.level)[0]
+        """What lies inside a batched tensor; a common one as it is."""
+        plain: Tensor = unwrap_batched(tensor, self.level)[0]
+        return plain
 
     def rows(self, tensor: Tensor) -> Tensor:
         """The samples' values along dimension 0."""
-        plain, dim = _unwrap_batched(tensor, self.level)
+        unwrapped: tuple[Tensor, int | None] = unwrap_batched(tensor, self.level)
+        plain, dim = unwrapped
         if dim is None:
             return plain.expand(self.count, *plain.shape)
         return plain.movedim(dim, 0) if dim else plain
@@ -67,7 +93,7 @@ class Tensors:
     def record(self, result: Any, operands: Iterable[Any]) -> None:
         """Notes the tensors that an operation returned."""
         for tensor in tensors_in((result,)):
-            if is_batchedtensor(tensor):
+            if is_batched(tensor):
                 self.batched[id(tensor)] = weakref.ref(tensor)
                 self.bytes += tensor.numel() * tensor.itemsize
             else:
@@ -81,52 +107,54 @@ class Tensors:
         for operand in tensors_in(operands):
             if operand.layout is not _STRIDED:
                 return
-            if not is_batchedtensor(operand) and operand.untyped_storage() is storage:
+            if not is_batched(operand) and operand.untyped_storage() is storage:
                 if not self._made_by_fn(operand):
                     return
                 break
         self._common[id(tensor)] = weakref.ref(tensor)
 
     def record_false_copy(self, copy: Tensor, source: Tensor) -> None:
-        first, second = (StorageWeakRef(self.plain(t).untyped_storage()) for t in (copy, source))
-        if first.cdata != second.cdata:
-            self._false_copies.append((first, second))
+        pair = FalseCopy(*(StorageWeakRef(self.plain(t).untyped_storage()) for t in (copy, source)))
+        if pair.copy.cdata != pair.source.cdata:
+            self._false_copies.append(pair)
 
     def record_selection(self, copy: Tensor, source: Tensor, index: tuple[Any, ...]) -> None:
         self.record_false_copy(copy, source)
-        self._selections[id(copy)] = weakref.ref(copy), source, index, self._values(index)
+        self._selections[id(copy)] = Selection(
+            weakref.ref(copy), source, index, self._values(index)
+        )
 
-    def origin_of(self, copy: Any) -> tuple[Tensor, Any] | None:
-        """A selection's source and index, unless fn has changed the index since."""
-        if id(copy) not in self._selections:
-            return None
-        reference, source, index, values = self._selections[id(copy)]
-        return (source, index) if reference() is copy and self._values(index) == values else None
+    def selection_of(self, copy: Any) -> Selection | None:
+        """None if it is no selection, or if fn has changed its index since."""
+        found = self._selections.get(id(copy))
+        if found and found.copy() is copy and self._values(found.parts) == found.index_values:
+            return found
+        return None
 
     def is_selection(self, copy: Any, source: Tensor, index: tuple[Any, ...]) -> bool:
-        origin = self.origin_of(copy)
-        return bool(
-            origin and origin[0] is source and self._values(origin[1]) == self._values(index)
-        )
+        found = self.selection_of(copy)
+        return bool(found and found.source is source and found.index_values == self._values(index))
 
     @contextlib.contextmanager
     def writing_through(self, copy: Tensor) -> Iterator[None]:
         """Allows writes into a selection and its source, for a caller that makes them equal."""
-        _, source, index, _ = self._selections.pop(id(copy))
-        pair = storage_id(self.plain(copy)), storage_id(self.plain(source))
-        self._false_copies = [p for p in self._false_copies if (p[0].cdata, p[1].cdata) != pair]
+        selection = self._selections.pop(id(copy))
+        storages = storage_id(self.plain(copy)), storage_id(self.plain(selection.source))
+        self._false_copies = [
+            each for each in self._false_copies if (each.copy.cdata, each.source.cdata) != storages
+        ]
         yield
-        self.record_selection(copy, source, index)
+        self.record_selection(copy, selection.source, selection.parts)
 
     def prepare_write(self, target: Tensor, differs: bool) -> None:
         """Makes `target` ready for a write, which `differs` between samples or not."""
         if self._false_copies:
-            self._false_copies = [pair for pair in self._false_copies if not pair[0].expired()]
+            self._false_copies = [each for each in self._false_copies if not each.copy.expired()]
             storage = storage_id(self.plain(target))
             for copy, source in self._false_copies:
                 if storage in (copy.cdata, source.cdata) and not source.expired():
                     raise CannotVectorize("it writes into a view that differs between samples")
-        if is_batchedtensor(target):
+        if is_batched(target):
             return
         # Memory borrowed from NumPy is not resizable.
         if not (self._made_by_fn(target) and target.untyped_storage().resizable()):
@@ -145,12 +173,12 @@ class Tensors:
 
     def _unbatch(self, select: Callable[[Tensor], Tensor]) -> None:
         for tensor in _alive(self.batched):
-            if is_batchedtensor(tensor):
-                _swap(tensor, select(self.rows(tensor)))
+            if is_batched(tensor):
+                swap_contents(tensor, select(self.rows(tensor)))
         self.batched.clear()
 
     def _values(self, index: tuple[Any, ...]) -> list[Any]:
-        return [self.rows(p).tolist() if isinstance(p, Tensor) else p for p in index]
+        return [self.rows(part).tolist() if isinstance(part, Tensor) else part for part in index]
 
     def _made_by_fn(self, tensor: Tensor) -> bool:
         reference = self._common.get(id(tensor))
@@ -158,12 +186,12 @@ class Tensors:
 
     def _make_batched(self, target: Tensor) -> None:
         """Gives each sample a copy of the memory, and moves every view that fn holds onto it."""
-        base = target if target._base is None else target._base
+        base = target if base_of(target) is None else base_of(target)
         storage = storage_id(base)
         views = [t for t in _alive(self._common) if storage_id(t) == storage]
         holders = len({id(base), *map(id, views)}) + 1  # And the storage's Python object.
         if (
-            torch._C._storage_Use_Count(storage) > holders
+            storage_use_count(storage) > holders
             or base.untyped_storage().nbytes() != base.nbytes
             or not all(_is_plain_view(view, base) for view in views)
         ):
@@ -182,13 +210,13 @@ class Tensors:
                 for view in views
             ]
         for view, rows in zip(views, moved, strict=True):
-            _swap(view, _add_batch_dim(rows, 0, self.level))
+            swap_contents(view, add_batch_dim(rows, 0, self.level))
             self.batched[id(view)] = self._common.pop(id(view))
 
 
 def _is_plain_view(view: Tensor, base: Tensor) -> bool:
     return (
-        (view is base or view._base is base)
+        (view is base or base_of(view) is base)
         and view.dtype == base.dtype
         and not (view.is_conj() or view.is_neg() or (view.requires_grad and view.is_leaf))
     )

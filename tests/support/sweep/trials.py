@@ -217,7 +217,7 @@ def trusting_every_rule():
     with (
         mock.patch.object(operations, "unfit_for", lambda func: ()),
         mock.patch.object(draws, "_other_states", dict),  # It costs more than most trials.
-        mock.patch.object(mode, "run_apart", refuse),
+        mock.patch.object(mode, "run_per_sample", refuse),
     ):
         yield
 

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import scripts
 import torch
 import torch.nn.functional as F
 from groups import assert_matches_loop, together
@@ -71,3 +72,19 @@ def test_an_encoder_takes_the_path_that_it_takes_alone(local, mask_check):
         layer(x, padding)
         padding[2, 3:] = True
         assert_close(layer(x, padding), loop(fn, x, padding))
+
+
+def test_a_private_name_that_torch_lacks_stops_only_vectorized_calls():
+    source = """
+        import torch, lossfleet
+        from lossfleet.protocol import torch_internals
+
+        torch_internals.NAMES["vmap_level"] = "torch._C:_gone"
+        fleet, x = lossfleet.Fleet(0), torch.ones(4, 2)
+        print(fleet.loss(torch.sum)(x).item())
+        try:
+            fleet.loss(torch.sum, vectorize=True)(x)
+        except lossfleet.FleetError as error:
+            print("needs torch._C._gone" in str(error))
+    """
+    assert scripts.output(source).split() == ["2.0", "True"]

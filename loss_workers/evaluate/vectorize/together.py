@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map
 
+from ....protocol.torch_internals import tree_map
 from .draws import Draws
 from .level import VmapLevel
 from .mode import GroupMode
 from .signals import CannotVectorize
-from .tensors import Tensors
+from .tensors import GroupTensors
 
 # Any other object could hold a tensor, which would not be stacked.
 _PLAIN = (type(None), int, float, complex, str, bytes, np.generic, torch.Size, torch.dtype)
@@ -44,7 +44,7 @@ def run_together(
     """
     draws, level = Draws(count, seed), VmapLevel(count)
     with level.entered() as level_number:
-        tensors = Tensors(count, level_number)
+        tensors = GroupTensors(count, level_number)
         mode = GroupMode(level, tensors, draws)
         level.guard(mode, mode.give_up)
         try:
@@ -65,7 +65,7 @@ def run_together(
     return result, tensors.bytes
 
 
-def _stack(leaf: Any, tensors: Tensors) -> Any:
+def _stack(leaf: Any, tensors: GroupTensors) -> Any:
     if isinstance(leaf, Tensor):
         return tensors.rows(leaf)
     if isinstance(leaf, _PLAIN) or (type(leaf) is np.ndarray and not leaf.dtype.hasobject):
