@@ -66,16 +66,18 @@ def deliver(deliveries: Sequence[Delivery | None], pool: BufferPool) -> list[Any
     """New tensors, each in memory of its own that no other process sees."""
     tensors: list[Any] = [None] * len(deliveries)
     groups: dict[tuple[torch.device, np.dtype[Any]], dict[int, Delivery]] = {}
-    for at, each in enumerate(deliveries):
-        if each and each.device == CPU:
-            # NumPy asks for huge pages, which saves most of the faults of a large fresh tensor.
-            each.fill(array := pool.empty(each.shape, each.dtype))
-            tensors[at] = torch.from_numpy(array)
-        elif each:
-            groups.setdefault((each.device, each.dtype), {})[at] = each
-    for (device, dtype), group in groups.items():
-        for at, tensor in zip(group, _send(list(group.values()), dtype, device), strict=True):
-            tensors[at] = tensor
+    # An overflow in scaling or narrowing is for GradScaler to find.
+    with np.errstate(all="ignore"):
+        for at, each in enumerate(deliveries):
+            if each and each.device == CPU:
+                # NumPy asks for huge pages, which saves most of the faults of a large fresh tensor.
+                each.fill(array := pool.empty(each.shape, each.dtype))
+                tensors[at] = torch.from_numpy(array)
+            elif each:
+                groups.setdefault((each.device, each.dtype), {})[at] = each
+        for (device, dtype), group in groups.items():
+            for at, tensor in zip(group, _send(list(group.values()), dtype, device), strict=True):
+                tensors[at] = tensor
     return tensors
 
 
@@ -99,9 +101,8 @@ def dtype_on(device: torch.device, dtype: torch.dtype) -> torch.dtype:
 def _send(group: list[Delivery], dtype: np.dtype[Any], device: torch.device) -> list[torch.Tensor]:
     shapes, wanted = [each.shape for each in group], torch.from_numpy(np.empty(0, dtype)).dtype
     host, views = _host_buffer(shapes, dtype_on(device, wanted), device)
-    with np.errstate(over="ignore"):
-        for each, view in zip(group, views, strict=True):
-            each.fill(view)
+    for each, view in zip(group, views, strict=True):
+        each.fill(view)
     if len(group) == 1:
         return [host.view(shapes[0]).to(device, non_blocking=_has_streams(device))]
     flat = host.to(device, non_blocking=_has_streams(device))

@@ -47,25 +47,28 @@ def in_shares(job: Callable[[int, int], None], length: int, size: int) -> None:
 
 
 def copy(into: Array, source: Array, factors: Array | None = None) -> None:
-    """`factors` is one number, or one for each row."""
-    if into.nbytes < 2 * _BYTES_A_THREAD:
-        _copy(into, source, factors)
-        return
-
-    def job(start: int, stop: int) -> None:
-        _copy(into[start:stop], source[start:stop], of_rows(factors, slice(start, stop)))
-
-    in_shares(job, len(into), into.nbytes)
+    """`factors` is one number, or one for each row. The caller decides what an overflow does."""
+    if into.nbytes >= 2 * _BYTES_A_THREAD:
+        _copy_in_shares(into, source, factors)
+    elif factors is None:
+        into[...] = source
+    else:
+        np.multiply(source, factors, out=into)
 
 
-def of_rows(factors: Array | None, rows: Any) -> Array | None:
+def of_rows(factors: Array | None, rows: slice) -> Array | None:
     return factors[rows] if factors is not None and factors.ndim else factors
 
 
-def _copy(into: Array, source: Array, factors: Array | None) -> None:
-    if factors is None:
-        into[...] = source
-        return
-    # An overflow is for GradScaler to find.
-    with np.errstate(all="ignore"):
-        np.multiply(source, factors, out=into)
+def _copy_in_shares(into: Array, source: Array, factors: Array | None) -> None:
+    on_errors: Any = np.geterr()  # A new thread would not inherit it.
+
+    def job(start: int, stop: int) -> None:
+        rows = slice(start, stop)
+        with np.errstate(**on_errors):
+            if (own := of_rows(factors, rows)) is None:
+                into[rows] = source[rows]
+            else:
+                np.multiply(source[rows], own, out=into[rows])
+
+    in_shares(job, len(into), into.nbytes)
