@@ -161,7 +161,7 @@ def _call(
             if not call.count:
                 pending = Pending(None, of_no_samples(call, originals.values))
             elif transforms_active():
-                pending = Pending(None, forward.under_transforms(seed))
+                pending = Pending(None, *forward.under_transforms(seed))
             else:
                 # One anchor each: a tensor that no sample uses must stay out of the result's graph.
                 inputs = [values[at] if wait else anchor(values[at]) for at in call.trainable]

@@ -21,6 +21,7 @@ from .client.links.local import LocalTransport
 from .client.reports.timeline import Slice, write_trace
 from .client.thread import Thread
 from .compiler import opaque
+from .inputs.call import NO_DEFAULT
 from .inputs.constants import make_handle
 from .inputs.handles import Handle
 from .options import SPSA, FiniteDifferences, check_count, check_function, choose
@@ -107,6 +108,7 @@ class Fleet:
         numpy: bool = False,
         timeout: float | None = None,
         on_error: str = "raise",
+        default: Any = NO_DEFAULT,
         vectorize: bool = False,
         has_aux: bool = False,
         check_finite: bool = False,
@@ -125,6 +127,7 @@ class Fleet:
             numpy: give ``fn`` NumPy arrays in place of tensors.
             timeout: seconds for one sample.
             on_error: ``"raise"``, or ``"skip"`` to warn and leave a failed sample out.
+            default: with ``"skip"``, a failed sample's value, which counts in the mean or sum.
             vectorize: run ``fn`` once for a group of samples of equal shapes, as ``torch.vmap``
                 would. Where that could change the answer, they run one at a time, with a warning.
             has_aux: ``fn`` returns ``(value, aux)``, and so does the call. ``aux`` is plain data
@@ -141,7 +144,9 @@ class Fleet:
         """
         own = {"has_aux": bool(has_aux), "check_finite": bool(check_finite)}
         own["vectorize"] = bool(vectorize)
-        options = choose(LOSS, numpy, timeout, on_error, grad, argnums, reduction=reduction, **own)
+        options = choose(
+            LOSS, numpy, timeout, on_error, grad, argnums, default, reduction=reduction, **own
+        )
         return Loss(self, fn, options)
 
     def layer(
@@ -155,13 +160,14 @@ class Fleet:
         numpy: bool = False,
         timeout: float | None = None,
         on_error: str = "raise",
+        default: Any = NO_DEFAULT,
         vectorize: bool = False,
         has_aux: bool = False,
         check_finite: bool = False,
     ) -> Layer:
         """An ``nn.Module`` that applies a per-sample function in the middle of a network.
 
-        The arguments not listed here are as for :meth:`loss`, but no sample can be skipped.
+        The arguments not listed here are as for :meth:`loss`.
 
         Args:
             fn: returns one sample's tensor, or a tuple or dict of them.
@@ -169,6 +175,8 @@ class Fleet:
             stack: stack the outputs. With False, return a list with one output a sample.
             grad: ``"autograd"``; a function ``vjp(grad_output, output, *sample, **shared)`` that
                 returns the gradients for ``argnums``; or an estimator.
+            default: a failed sample's output, which ``on_error="skip"`` needs. It has the form of
+                an output, or is a number that fills one.
 
         Example::
 
@@ -179,7 +187,7 @@ class Fleet:
         own = {"batch_dims": check_count("batch_dims", batch_dims, 1), "stack": bool(stack)}
         own |= {"has_aux": bool(has_aux), "check_finite": bool(check_finite)}
         own["vectorize"] = bool(vectorize)
-        options = choose(LAYER, numpy, timeout, on_error, grad, argnums, **own)
+        options = choose(LAYER, numpy, timeout, on_error, grad, argnums, default, **own)
         return Layer(self, fn, options, grad if options.source == VJP else None)
 
     def task(
@@ -189,17 +197,19 @@ class Fleet:
         numpy: bool = False,
         timeout: float | None = None,
         on_error: str = "raise",
+        default: Any = NO_DEFAULT,
     ) -> Task:
         """A callable that returns ``fn``'s plain-data results in sample order, with no gradient.
 
-        The arguments are as for :meth:`loss`. A skipped sample's place holds its error.
+        The arguments are as for :meth:`loss`. A skipped sample's place holds its error, or else
+        the ``default``, which may be None.
 
         Example::
 
             >>> fleet.task(lambda x: int(x.argmax()))(torch.eye(3))
             [0, 1, 2]
         """
-        return Task(self, fn, choose(TASK, numpy, timeout, on_error))
+        return Task(self, fn, choose(TASK, numpy, timeout, on_error, default=default))
 
     @opaque
     def map(self, fn: Function, /, *batch: Any, **shared: Any) -> list[Any]:

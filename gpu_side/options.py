@@ -8,7 +8,8 @@ from typing import Any
 
 from ..protocol.plans import AUTOGRAD, FINITE, IMPORT_NAME, LAYER, LOSS, RETURNED, VJP
 from ..protocol.plans import SPSA as BY_SPSA
-from .inputs.call import Options
+from .autograd.defaults import check_default
+from .inputs.call import NO_DEFAULT, Options
 
 _IMPORT_NAME = re.compile(IMPORT_NAME)
 
@@ -104,11 +105,14 @@ def choose(
     on_error: str,
     grad: Any = AUTOGRAD,
     argnums: Any = 0,
+    default: Any = NO_DEFAULT,
     **own: Any,
 ) -> Options:
     """Checks a builder's arguments. `own` has those of this kind of call alone."""
     arguments = {"numpy": numpy, "timeout": timeout, "on_error": on_error, **own}
-    _check_choice("on_error", on_error, ("raise",) if kind == LAYER else ("raise", "skip"))
+    _check_skipping(kind, on_error, default)
+    if default is not NO_DEFAULT:
+        own["default"] = arguments["default"] = check_default(kind, default)
     if kind == LOSS:
         _check_choice("reduction", own["reduction"], ("mean", "sum", "none"))
     if kind in (LOSS, LAYER):
@@ -148,6 +152,17 @@ def _source(kind: str, grad: Any, numpy: bool) -> dict[str, Any]:
     if numpy:
         raise ValueError(f"autograd cannot see through NumPy. With numpy=True, pass {others}.")
     return {}
+
+
+def _check_skipping(kind: str, on_error: str, default: Any) -> None:
+    _check_choice("on_error", on_error, ("raise", "skip"))
+    if default is not NO_DEFAULT and on_error != "skip":
+        raise ValueError('default is the result of a skipped sample, so it needs on_error="skip".')
+    if default is NO_DEFAULT and on_error == "skip" and kind == LAYER:
+        raise ValueError(
+            'with on_error="skip", a layer needs an output for a failed sample. Pass default=0.0, '
+            "or a default in the form of one output."
+        )
 
 
 def _check_choice(name: str, value: Any, choices: tuple[str, ...]) -> None:

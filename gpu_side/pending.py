@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ..protocol.errors import FleetError, SampleError
 from .autograd.result import Forward
 from .client.reports.profiling import named
 from .client.request import Request
@@ -33,8 +34,13 @@ class Pending:
         True
     """
 
-    def __init__(self, running: Running | None, value: Any = None) -> None:
-        self._running, self._value = running, value
+    def __init__(
+        self,
+        running: Running | None,
+        value: Any = None,
+        skipped: dict[int, SampleError] | None = None,
+    ) -> None:
+        self._running, self._value, self._skipped = running, value, skipped
         self._lock = threading.RLock()
 
     @opaque
@@ -54,6 +60,8 @@ class Pending:
                     began = time.perf_counter()
                     client.conclude(request)
                     self._value = running.forward.result(request, running.inputs)
+                    if request.skipped:
+                        self._skipped = client.errors_of_skipped(request)
                     self._running = None
                     client.statistics.note_trainer("assemble", began, time.perf_counter())
         return self._value
@@ -63,6 +71,20 @@ class Pending:
         """Whether :meth:`result` would return or raise at once."""
         running = self._running
         return running is None or running.request.ending.done
+
+    @property
+    def skipped(self) -> dict[int, SampleError]:
+        """The error of each sample that ``on_error="skip"`` has skipped, by its index.
+
+        Raises:
+            FleetError: the call is not :meth:`done` yet.
+        """
+        if not (running := self._running):
+            return dict(self._skipped or {})
+        if not self.done():
+            raise FleetError("the call has not ended yet. Call result() first.")
+        running.forward.client.check_process()
+        return running.forward.client.errors_of_skipped(running.request)
 
     @opaque
     def cancel(self) -> bool:

@@ -3,7 +3,7 @@
 import functools
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,10 +21,12 @@ from ..client.planning import LayerOutput
 from ..client.request import Request
 from ..client.results import Results
 from ..inputs import staging
+from ..inputs.batch.containers import as_it_is_now
 from ..inputs.buffer_pool import BufferPool
-from ..inputs.call import Call
+from ..inputs.call import NO_DEFAULT, Call
 from ..inputs.specs import ROWS, SHARED, TensorSpec
 from .collate import collate
+from .defaults import check_fit, form_of, layer_outputs
 
 
 class Outputs(NamedTuple):
@@ -76,9 +78,13 @@ def _loss(request: Request, pool: BufferPool) -> Outputs:
     call, results = request.call, request.exchange.results
     reduction, marks = call.options.reduction, _any_of(results.marks(VALUE))
     values = np.concatenate(results.rows(VALUE)).tolist()
+    stand_in, counted = call.options.default, call.count
+    if stand_in is NO_DEFAULT:
+        stand_in = math.nan if reduction == "none" else 0.0
+        counted -= len(request.skipped)
     for index in request.skipped:
-        values[index] = math.nan if reduction == "none" else 0.0
-    divisor = call.count - len(request.skipped) if reduction == "mean" else 1
+        values[index] = stand_in
+    divisor = counted if reduction == "mean" else 1
     numbers = np.array(values if reduction == "none" else sum(values) / divisor)
     dtype = loss_dtype(call, results)
 
@@ -105,8 +111,13 @@ def _any_of(marks: bytes) -> int:
 
 def _task(request: Request) -> list[Any]:
     call, results, skipped = request.call, request.exchange.results, request.skipped
+    default = call.options.default
+    if default is not NO_DEFAULT:
+        skipped = {index: as_it_is_now(default) for index in skipped}
     return [
-        skipped.get(index) or _plain(call, results.trees[index], results.arrays[index])
+        skipped[index]
+        if index in skipped
+        else _plain(call, results.trees[index], results.arrays[index])
         for index in range(call.count)
     ]
 
@@ -133,73 +144,105 @@ def _plain(call: Call, tree: Tree, arrays: dict[str, Array]) -> Any:
 
 
 def _layer(request: Request) -> Outputs:
-    """Samples whose outputs are as the last call's were have rows; the others have records."""
     call, results = request.call, request.exchange.results
-    forms: list[Any] = [
-        (tree, [Form(key, array.dtype.str, list(array.shape)) for key, array in arrays])
-        for index, tree in results.trees.items()
-        for arrays in [
-            [(leaf.key, layer_array(results, leaf.key, index)) for leaf in trees.leaves(tree)]
-        ]
-    ]
-    if len(forms) < call.count:
-        forms.append((results.plan.output, results.plan.rows))
-    is_uniform = forms.count(forms[0]) == len(forms)
-    input_rows = request.snapshots[0].layout.rows
-    request.last.output = LayerOutput(input_rows, *forms[0]) if is_uniform else None
-    if is_uniform and call.options.stack:
-        found = [forms[0][0]]
-        specs = [
-            TensorSpec(key, ROWS, (call.count, *shape), call.device, None)
-            for key, _, shape in forms[0][1]
-        ]
-        attached = {key for keys in results.attached.values() for key in keys}
-        flags = [key in attached or _any_of(results.marks(key)) & ATTACHED for key, *_ in specs]
+    common = request.last.output = _common_output(request)
+    if common and call.options.stack and not request.skipped:
+        outputs = _outputs_as_rows(call, results, common)
     else:
-        found = [results.trees.get(index, results.plan.output) for index in range(call.count)]
-        specs = [
-            TensorSpec(
-                leaf.key, index, layer_array(results, leaf.key, index).shape, call.device, None
-            )
-            for index, tree in enumerate(found)
-            for leaf in trees.leaves(tree)
-        ]
-        marks = functools.cache(results.marks)
-        flags = [
-            key in results.attached[index]
-            if index in results.trees
-            else marks(key)[index] & ATTACHED
-            for key, index, *_ in specs
-        ]
-    tensors: list[Any] = results.tensors(specs)
+        outputs = _outputs_by_sample(call, results, request.skipped)
     if call.options.source != AUTOGRAD:
-        flags = list(map(is_inexact, tensors))
+        return outputs._replace(differentiable=list(map(is_inexact, outputs.tensors)))
+    return outputs
+
+
+def _common_output(request: Request) -> LayerOutput | None:
+    """The form of output that all the samples that succeeded have, if they agree.
+
+    Samples whose outputs are as the last call's were have rows; the others have records.
+    """
+    results = request.exchange.results
+    forms: list[Any] = []
+    for index, tree in results.trees.items():
+        if index not in request.skipped:
+            keys = (leaf.key for leaf in trees.leaves(tree))
+            arrays = {key: layer_array(results, key, index) for key in keys}
+            rows = [Form(key, array.dtype.str, list(array.shape)) for key, array in arrays.items()]
+            forms.append((tree, rows))
+    if len(forms) + len(request.skipped) < request.call.count:
+        forms.append((results.plan.output, results.plan.rows))
+    if not forms or forms.count(forms[0]) < len(forms):
+        return None
+    return LayerOutput(request.snapshots[0].layout.rows, *forms[0])
+
+
+def _outputs_as_rows(call: Call, results: Results, common: LayerOutput) -> Outputs:
+    """One tensor for each leaf of the output, with a row for each sample."""
+    specs = [
+        TensorSpec(form.key, ROWS, (call.count, *form.shape), call.device, None)
+        for form in common.rows
+    ]
+    attached = {key for keys in results.attached.values() for key in keys}
+    flags = [
+        spec.key in attached or bool(_any_of(results.marks(spec.key)) & ATTACHED) for spec in specs
+    ]
+
+    def build(tensors: Sequence[torch.Tensor]) -> Any:
+        if call.options.default is not NO_DEFAULT:
+            first_rows = (tensor.detach()[0] for tensor in tensors)
+            check_fit(call, _filled(call, common.tree, first_rows))
+        return _filled(call, common.tree, (_batched(call, tensor) for tensor in tensors))
+
+    return Outputs(specs, results.tensors(specs), flags, build)
+
+
+def _outputs_by_sample(call: Call, results: Results, skipped: Collection[int]) -> Outputs:
+    """One tensor for each leaf of each sample's output. Skipped samples get the default."""
+    found = {
+        index: results.trees.get(index, results.plan.output)
+        for index in range(call.count)
+        if index not in skipped
+    }
+    specs, flags, marks = [], [], functools.cache(results.marks)
+    for index, tree in found.items():
+        for leaf in trees.leaves(tree):
+            shape = layer_array(results, leaf.key, index).shape
+            specs.append(TensorSpec(leaf.key, index, shape, call.device, None))
+            if index in results.trees:
+                flags.append(leaf.key in results.attached[index])
+            else:
+                flags.append(bool(marks(leaf.key)[index] & ATTACHED))
 
     def build(tensors: Sequence[torch.Tensor]) -> Any:
         remaining = iter(tensors)
+        outputs = {index: _filled(call, tree, remaining) for index, tree in found.items()}
+        if skipped:
+            stand_ins = layer_outputs(call, list(outputs.values()), len(skipped))
+            outputs.update(zip(skipped, stand_ins, strict=True))
+        samples = [outputs[index] for index in range(call.count)]
+        return _stack(call, samples) if call.options.stack else samples
 
-        def leaf(leaf: TensorLeaf) -> torch.Tensor:
-            tensor = next(remaining)
-            dtype = (tensor.is_floating_point() and call.half) or dtype_named(leaf.dtype)
-            tensor = tensor.to(staging.dtype_on(call.device, dtype))
-            return _batched(call, tensor) if is_uniform and call.options.stack else tensor
+    return Outputs(specs, results.tensors(specs), flags, build)
 
-        samples = [trees.fill(tree, leaf, call.named_tuples) for tree in found]
-        if not call.options.stack:
-            return samples
-        return samples[0] if is_uniform else _stack(call, samples)
 
-    return Outputs(specs, tensors, list(map(bool, flags)), build)
+def _filled(call: Call, tree: Tree, tensors: Iterator[torch.Tensor]) -> Any:
+    """The output that the tree describes, with the next of the tensors at its leaves."""
+
+    def leaf(leaf: TensorLeaf) -> torch.Tensor:
+        tensor = next(tensors)
+        dtype = (tensor.is_floating_point() and call.half) or dtype_named(leaf.dtype)
+        return tensor.to(staging.dtype_on(call.device, dtype))
+
+    return trees.fill(tree, leaf, call.named_tuples)
 
 
 def _stack(call: Call, samples: list[Any]) -> Any:
     """Stacks outputs that differ only in dtype or in the order of keys; else says how they do."""
-    first, form = samples[0], _form(samples[0])
+    first, form = samples[0], form_of(samples[0])
     for index, sample in enumerate(samples):
-        if _form(sample) != form:
+        if form_of(sample) != form:
             raise SampleError(
                 f"the outputs cannot be stacked: sample 0 gave {form}, but sample {index} gave "
-                f"{_form(sample)}. Pass stack=False to get a list with one output a sample.",
+                f"{form_of(sample)}. Pass stack=False to get a list with one output a sample.",
                 index,
             )
     if isinstance(first, torch.Tensor):
@@ -210,14 +253,6 @@ def _stack(call: Call, samples: list[Any]) -> Any:
         stacked = [_stack(call, list(column)) for column in zip(*samples, strict=True)]
         return getattr(first, "_make", type(first))(stacked)
     return first
-
-
-def _form(value: Any) -> str:
-    if isinstance(value, torch.Tensor):
-        return f"shape {tuple(value.shape)}"
-    if isinstance(value, dict):
-        return f"a dict with the keys {sorted(value, key=repr)}"
-    return f"a sequence of {len(value)}" if isinstance(value, (list, tuple)) else repr(value)
 
 
 def layer_array(results: Results, key: str, index: int) -> Array:

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from ...protocol import torch_internals
+from ...protocol.errors import SampleError
 from ...protocol.plans import LOSS, TASK, Mode
 from ...protocol.tensors import is_inexact
 from ..client.client import Client
@@ -16,6 +17,7 @@ from ..inputs import differences, user_warnings
 from ..inputs.call import Call, Originals
 from ..inputs.specs import TensorSpec
 from . import buffers
+from .defaults import with_zero_gradients
 from .function import attach
 from .outputs import Outputs, outputs_of
 from .stages import Stage, Tensors
@@ -49,14 +51,18 @@ class Forward(NamedTuple):
         with torch.inference_mode(False), torch.enable_grad():
             return self._attached(request, inputs)
 
-    def under_transforms(self, seed: int) -> Any:
-        """Only inside the Function are torch.func's tensors plain, so the request runs there."""
+    def under_transforms(self, seed: int) -> tuple[Any, dict[int, SampleError]]:
+        """The result, and the errors of a task's skipped samples.
+
+        Only inside the Function are torch.func's tensors plain, so the request runs there.
+        """
         client, call, options = self.client, self.call, self.call.options
         if options.skip and options.kind != TASK:
             raise ValueError('on_error="skip" does not work under torch.func; use "raise" there.')
         trainable = set(call.trainable)
         specs = [spec if at in trainable else None for at, spec in enumerate(call.specs)]
         rows: list[Outputs] = []  # one for each row of the enclosing vmaps
+        skipped: dict[int, SampleError] = {}
 
         def run(row_seed: int, tensors: Tensors) -> tuple[Stage, Tensors]:
             if rows and options.kind == TASK:
@@ -69,6 +75,7 @@ class Forward(NamedTuple):
             plain = [value if tensor is None else tensor for value, tensor in pairs]
             request = self._replace(values=plain).request(row_seed)
             client.run(request)
+            skipped.update(client.errors_of_skipped(request))
             outputs, _ = self._outputs(request)
             rows.append(outputs)
             return Stage(
@@ -77,9 +84,11 @@ class Forward(NamedTuple):
 
         tensors = [value if isinstance(value, torch.Tensor) else None for value in self.values]
         attached = attach(run, tensors, _row_seeds(seed))
-        return rows[0].build(attached)
+        return rows[0].build(attached), skipped
 
     def _attached(self, request: Request, inputs: Sequence[torch.Tensor]) -> Any:
+        if len(request.skipped) == self.call.count and inputs:
+            return self._only_defaults(request, inputs)
         outputs, used = self._outputs(request)
         tensors = outputs.tensors
         if used:
@@ -91,6 +100,15 @@ class Forward(NamedTuple):
             for at, tensor in zip(chosen, attached, strict=True):
                 tensors[at] = tensor
         return outputs.build(tensors)
+
+    def _only_defaults(self, request: Request, inputs: Sequence[torch.Tensor]) -> Any:
+        """The result of a call in which every sample failed. A backward through it still works."""
+        outputs = outputs_of(request, self.client.pool)
+        result = outputs.build(outputs.tensors)
+        if not self.call.options.has_aux:
+            return with_zero_gradients(self.call, result, inputs)
+        result, aux = result
+        return with_zero_gradients(self.call, result, inputs), aux
 
     def _outputs(self, request: Request) -> tuple[Outputs, dict[int, TensorSpec]]:
         """The outputs, and the trainable specs that they may depend on, by position among those."""

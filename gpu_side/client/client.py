@@ -16,6 +16,7 @@ from ...protocol.messages import ChunkMessage
 from ...protocol.plans import COMPARE, TASK
 from ..inputs import user_warnings
 from ..inputs.buffer_pool import BufferPool
+from ..inputs.call import NO_DEFAULT
 from ..inputs.parts import Store
 from .history import History, keep_latest
 from .reports import progress
@@ -139,6 +140,15 @@ class Client:
             self.statistics.note_vectorized()
             _review_groups(request)
 
+    def errors_of_skipped(self, request: Request) -> dict[int, SampleError]:
+        """Those of a request that has ended, in the samples' order, each able to replay its own."""
+        if request.ending.error:
+            return {}
+        for error in request.skipped.values():
+            if error._replay is None:
+                _with_sample(error, request)
+        return dict(sorted(request.skipped.items()))
+
     def _start(self, request: Request) -> None:
         request.prepare(self.pool, self._retries, self._driver.workers)
         self._driver.take(request)
@@ -153,11 +163,12 @@ class Client:
         indices, count = sorted(request.skipped), request.call.count
         first, options = request.skipped[indices[0]], request.call.options
         omitted = request.first.skipped if request.first else ()
-        if len(indices) + len(omitted) == count and request.offset is None:
+        none_is_left = len(indices) + len(omitted) == count and request.offset is None
+        if none_is_left and options.default is NO_DEFAULT:
             text = f"every sample failed, so none is left. The first: {first}"
             raise _with_sample(type(first)(text, first.index), request)
-        for error in request.skipped.values() if options.kind == TASK else ():
-            _with_sample(error, request)
+        if options.kind == TASK:
+            self.errors_of_skipped(request)  # They are among its results.
         if options.arguments["on_error"] == "raise":
             return  # A stream raises each error in its turn.
         listed = ", ".join(str(request.skipped[index].index) for index in indices[:20])
@@ -165,12 +176,15 @@ class Client:
         self.statistics.count("skipped", len(indices))
         lost = _ONLY_IN_BACKWARD if request.purpose.order else ""
         # The total also makes each text a new one, which Python's filters would not hide.
-        request.history.warned.warn_ever_less(
-            f"skipped at order {request.purpose.order}",
+        text = (
             f"skipped {len(indices)} of {count} samples ({listed}){lost}: {first}\n"
             f"This fleet has skipped {self.statistics.stats()['skipped']:,} so far. This warning "
-            "grows rarer, but fleet.stats() counts every skip.",
+            "grows rarer, but fleet.stats() counts every skip."
         )
+        if none_is_left:
+            user_warnings.warn(f"every sample failed, so this call has only defaults. It {text}")
+        else:
+            request.history.warned.warn_ever_less(f"skipped at order {request.purpose.order}", text)
 
 
 def _with_sample(error: BaseException, request: Request) -> BaseException:

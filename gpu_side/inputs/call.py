@@ -1,5 +1,6 @@
 """Takes a call apart, before anything is sent, into its structure and its tensors."""
 
+import enum
 import functools
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
@@ -33,6 +34,18 @@ NO_FORWARD_MODE = (
 _LONG_TEXT = 256
 
 
+class NoDefault(enum.Enum):
+    """Stands for a `default` that was not given, since a task's may be None."""
+
+    NO_DEFAULT = enum.auto()
+
+    def __repr__(self) -> str:
+        return "<no default>"
+
+
+NO_DEFAULT = NoDefault.NO_DEFAULT
+
+
 @dataclass(frozen=True)
 class Options:
     """The choices that a loss, a layer or a task is built with."""
@@ -51,6 +64,7 @@ class Options:
     vectorize: bool = False
     has_aux: bool = False
     check_finite: bool = False
+    default: Any = field(default=NO_DEFAULT, compare=False)  # the result of a skipped sample
     # What the builder was given. Saved models hold these.
     arguments: dict[str, Any] = field(default_factory=dict, compare=False)
 

@@ -56,12 +56,12 @@ def in_order(value: Any) -> Iterable[Any]:
     """By position. A data set may never raise IndexError, and a graph batch iterates its fields."""
     is_indexed = isinstance(value, Sized) and hasattr(value, "__getitem__")
     if not is_indexed or isinstance(value, (Sequence, IterableDataset)) or hasattr(value, "iloc"):
-        return map(_as_it_is_now, value)
-    return map(_as_it_is_now, map(value.__getitem__, range(len(value))))
+        return map(as_it_is_now, value)
+    return map(as_it_is_now, map(value.__getitem__, range(len(value))))
 
 
-def _as_it_is_now(item: Any) -> Any:
-    """A reader may give the same buffer or dict again, filled with the next sample."""
+def as_it_is_now(item: Any) -> Any:
+    """A copy of its containers and data. A reader may fill the same ones with its next sample."""
     copies: dict[int, Any] = {}
 
     def leaf(value: Any) -> ObjectLeaf:
