@@ -33,7 +33,8 @@ def error_for(failure: Failure, request: Request, node: str | None) -> SampleErr
     retries = request.exchange.plan.node.retries
     times = f"{retries + 1} times" if retries else "once"
     skips = options.arguments["on_error"] == "skip"
-    skip = "" if skips or options.kind == LAYER else ', or pass on_error="skip"'
+    needs = " and a default" if options.kind == LAYER else ""
+    skip = "" if skips else f', or pass on_error="skip"{needs}'
     if node and WORKER_HAS in text:
         text += f" The trainer has {work.versions()}."
     if failure.how == UNLOADABLE:
