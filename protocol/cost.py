@@ -29,14 +29,13 @@ class Cost:
         return math.sqrt(max(0.0, self.squares / self.weight / self.mean**2 - 1))
 
     @property
-    def is_uneven(self) -> bool:
-        """Whether samples' times differ by so much that their order matters."""
-        return self.squares / self.weight - self.mean**2 > WORTH_A_TICKET**2
-
-    @property
     def slow_sample(self) -> float:
         """The time of a typical slow sample: the mean, with each weighed by its own time."""
         return self.squares / self.seconds
+
+    def varies_by(self, seconds: float) -> bool:
+        """Whether the samples' standard deviation is more than that."""
+        return self.squares / self.weight - self.mean**2 > seconds**2
 
     def observe(self, count: int, seconds: float, squares: float, first_run: bool) -> None:
         """`first_run`: nothing was known when these samples were handed out."""

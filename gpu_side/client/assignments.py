@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ...protocol.cost import Cost
+from ...protocol.cost import WORTH_A_TICKET, Cost
 from .largest_first import EQUAL_SIZES, SampleSizes
 from .suspects import Suspects
 
@@ -73,7 +73,7 @@ class RequestState:
         if self.together or not self.sizes.edges:
             return False
         speed = self.speeds.get(node)
-        return not (speed and speed.cost.weight) or speed.cost.is_uneven
+        return not (speed and speed.cost.weight) or speed.cost.varies_by(WORTH_A_TICKET)
 
     def take(self, size: int) -> tuple[int, int]:
         """Takes a range of up to that many units from the queue; but at least one block."""

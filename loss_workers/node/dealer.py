@@ -13,7 +13,7 @@ from typing import Generic, NamedTuple, cast
 
 from ...protocol.messages import OUTSIDE_SAMPLES, Rerun, UnitFailure
 from .blame import Deaths
-from .group_size import group_size
+from .group_size import group_size, worth_a_round
 from .queues import AnyChunk, GraphLocation, Group, QueuedChunk, TrainerQueue
 
 # After a failure, earlier samples that are still running get this long to fail too.
@@ -57,16 +57,17 @@ class _PinnedGroup(NamedTuple, Generic[AnyChunk]):
 class Dealer(Generic[AnyChunk]):
     """Shares a node's workers among the chunks of its trainers.
 
-    `workers` is how many there will be, for sizing groups while they start.
+    `workers` is how many there will be, for sizing groups while they start. By default each has
+    one of the `cores` to itself.
     """
 
-    def __init__(self, workers: int) -> None:
+    def __init__(self, workers: int, cores: int | None = None) -> None:
         self.instructions: deque[
             Undo[AnyChunk] | Abort[AnyChunk] | Finish[AnyChunk] | Release[AnyChunk]
         ] = deque()
         self.running: dict[int, Group[AnyChunk]] = {}  # by worker
         self.idle: dict[int, None] = {}  # workers, in the order in which they came free
-        self._size = workers
+        self._size, self._worth = workers, worth_a_round(workers, cores or workers)
         self._alive: set[int] = set()
         self._pinned: dict[int, deque[_PinnedGroup[AnyChunk]]] = {}  # by worker, if it has any
         self._active: dict[TrainerQueue, None] = {}  # ordered, so that ties go to the earliest
@@ -83,6 +84,8 @@ class Dealer(Generic[AnyChunk]):
             trainer.used = min(max(trainer.used, least - 0.1), least + 1.0)
             self._active[trainer] = None
         chunk.unfinished = chunk.stop - chunk.start
+        if chunk.first and chunk.cost.weight and not chunk.cost.varies_by(self._worth):
+            chunk.first = ()
         if not graphs:
             for start, stop in chunk.ranges_in_order():
                 self._enqueue(chunk, start, stop)
@@ -211,7 +214,7 @@ class Dealer(Generic[AnyChunk]):
         """Takes the next group's units from the chunk's queue."""
         if chunk.round_left <= 0:
             chunk.round_size = chunk.block or group_size(
-                chunk.cost, chunk.queued, self._size, chunk.together
+                chunk.cost, chunk.queued, self._size, chunk.together, self._worth
             )
             chunk.round_left = self._size
         chunk.round_left -= 1

@@ -4,15 +4,26 @@ import math
 
 from ...protocol.cost import WORTH_A_TICKET, Cost
 
-# A ticket costs next to nothing beside this much work. A longer group would only waste more at a
-# death, keep another call waiting, and hold more samples behind one that proves slow.
-_LONGEST_GROUP = 0.05
+# A ticket costs next to nothing beside this many times its worth in work. A longer group would only
+# waste more at a death, keep another call waiting, and hold more behind a sample that proves slow.
+_LONG_ENOUGH = 50
+_LONGEST_SECONDS = 0.5
 # Even samples that cost the same end at different times, since cores differ from moment to moment.
 _DRIFT = 0.05
 
 
-def group_size(cost: Cost, remaining: int, workers: int, together: int = 0) -> int:
-    """The size of the next group for each worker.
+def worth_a_round(workers: int, cores: int) -> float:
+    """The seconds of imbalance for which one more ticket to each worker pays.
+
+    Workers that share a core also wait for each other's tickets.
+    """
+    return WORTH_A_TICKET * max(1.0, workers / cores)
+
+
+def group_size(
+    cost: Cost, remaining: int, workers: int, together: int = 0, worth: float = WORTH_A_TICKET
+) -> int:
+    """The size of the next group for each worker. `worth` is from `worth_a_round`.
 
     It is a worker's share of what remains, less a reserve for later, smaller rounds. The reserve
     is about twice the amount by which such groups' times will differ.
@@ -25,9 +36,10 @@ def group_size(cost: Cost, remaining: int, workers: int, together: int = 0) -> i
         return 1
     mean, spread = cost.mean, cost.spread
     reserve = share * min(0.6, 2 * (_DRIFT + spread / math.sqrt(share)))
-    size = share if reserve * mean < WORTH_A_TICKET else math.ceil(share - reserve)
-    if workers > 1 and cost.is_uneven:
+    size = share if reserve * mean < worth else math.ceil(share - reserve)
+    if workers > 1 and cost.varies_by(worth):
         # Slow samples may be neighbours. Even a group of nothing else must end within the time of
         # a share, or some would still wait in it when the other workers are idle.
         size = min(size, int(share * mean / cost.slow_sample))
-    return max(1, min(size, int(_LONGEST_GROUP / mean)))
+    longest = min(_LONG_ENOUGH * worth, _LONGEST_SECONDS)
+    return max(1, min(size, int(longest / mean)))

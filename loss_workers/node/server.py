@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import zmq
+from loky import cpu_count
 
 from ...protocol import messages
 from ...protocol.errors import FleetError, ProtocolError
@@ -68,7 +69,7 @@ class Node:
         self._poller.register(self._port, zmq.POLLIN)
         self._memory = Memory(Arena(NODE), None if shared is None else SharedFile(shared, TRAINER))
         self._crew = Crew(self._poller, self._memory.arena, workers, shared)
-        self._service = Service(self._memory, self._crew, workers.size, self._reply)
+        self._service = Service(self._memory, self._crew, workers.size, self._reply, cpu_count())
         self._trainers: dict[bytes, Trainer] = {}
         self._lost: set[int] = set()
         self._began = self._ticked = self._watched = time.monotonic()

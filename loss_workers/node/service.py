@@ -46,15 +46,20 @@ class Workers(Protocol):
 class Service:
     """Tells the dealer what trainers and workers have said, and carries out its instructions.
 
-    `size` is the number of workers. `reply` sends a message on a route.
+    There are `size` workers, which share some `cores`. `reply` sends a message on a route.
     """
 
     def __init__(
-        self, memory: Memory, workers: Workers, size: int, reply: Callable[[bytes, Message], object]
+        self,
+        memory: Memory,
+        workers: Workers,
+        size: int,
+        reply: Callable[[bytes, Message], object],
+        cores: int | None = None,
     ) -> None:
         self.counts: dict[str, float] = dict.fromkeys(COUNTERS, 0)
         self.trainers: set[Trainer] = set()
-        self.dealer: Dealer[HeldChunk] = Dealer(size)
+        self.dealer: Dealer[HeldChunk] = Dealer(size, cores)
         self.timeouts: dict[HeldChunk, float] = {}  # of the chunks that have one
         self._memory, self._workers, self._reply = memory, workers, reply
         self._drops: dict[int, PendingDrops] = {}  # by worker, for each that lives

@@ -328,8 +328,8 @@ TestAnyHistory = Node.TestCase
 TestAnyHistory.settings = settings(max_examples=150, stateful_step_count=40)
 
 
-def dealer_of(workers):
-    dealer = Dealer(workers)
+def dealer_of(workers, cores=None):
+    dealer = Dealer(workers, cores)
     for worker in range(1, workers + 1):
         dealer.worker_free(worker)
     return dealer
@@ -470,7 +470,7 @@ def test_a_failure_waits_a_moment_for_earlier_samples_only():
 )
 def test_the_units_that_go_first_start_first_and_blocks_stay_whole(block, first, expected):
     dealer, dealt = dealer_of(1), []
-    add(dealer, 10, seconds=1e-6, block=block, first=first)
+    add(dealer, 10, seconds=0, block=block, first=first).cost = cost_of(1e-6)
     while groups := deal(dealer):
         dealt += [(group.start, group.stop) for group in groups]
         finish(dealer, *groups, seconds=1e-6)
@@ -479,7 +479,7 @@ def test_the_units_that_go_first_start_first_and_blocks_stay_whole(block, first,
 
 def test_a_failure_waits_for_all_the_earlier_samples_that_it_has_overtaken():
     dealer = dealer_of(2)
-    chunk = add(dealer, 6, first=[3, 5])
+    chunk = add(dealer, 6, seconds=0, first=[3, 5])
     failing, later = deal(dealer)
     finish(dealer, failing, failed_at=3)
     for start, failed_at in [(0, -1), (1, 1)]:
@@ -506,6 +506,14 @@ def test_slow_neighbours_end_as_soon_as_if_each_sample_had_its_own_ticket(slow_f
         dealer.group_finished(worker, (len(times), sum(times), sum(t**2 for t in times)), -1, now)
         dealer.worker_free(worker)
     assert now == pytest.approx(max(free))
+
+
+@pytest.mark.parametrize(("cores", "first_group"), [(64, (9, 10)), (2, (0, 2))])
+def test_a_few_milliseconds_are_evened_out_only_where_tickets_go_side_by_side(cores, first_group):
+    dealer, cost = dealer_of(64, cores), Cost(1.0, 0.01, 0.01**2 + 0.004**2, False)
+    dealer.add(QueuedChunk(TrainerQueue(), 1, 0, 128, cost, 2, first=[9]), [], 0.0)
+    group = dealer.next_group(0.0)
+    assert (group.start, group.stop) == first_group
 
 
 def deaths_until_it_ends(dealer, chunk, doing):
