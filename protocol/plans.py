@@ -28,6 +28,8 @@ VALUE = "o0"  # the key of a loss's only output
 
 # The values of `RequestPlan.vectorize`. The second also holds a first group against its samples.
 TOGETHER, COMPARE = 1, 2
+# The values of `RequestPlan.compile`. The second does not wait until a recording would pay.
+RECORD_WHEN_DUE, RECORD_AT_ONCE = 1, 2
 GROUP_BYTES = 128 << 20  # what the tensors of samples that run together should add up to
 
 
@@ -130,6 +132,7 @@ class RequestPlan(NamedTuple):
     output: Tree  # the tree of a layer's output that fits those rows
     summed: list[Form]  # the tensors of the `Sum`
     vectorize: int = 0  # or TOGETHER, or COMPARE
+    compile: int = 0  # or RECORD_WHEN_DUE, or RECORD_AT_ONCE
 
     @classmethod
     def read(cls, fields: list[Any]) -> Self:

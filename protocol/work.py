@@ -62,6 +62,7 @@ DIFFERENCES = "differences"  # a `Differences`
 FAILURE = "failure"  # a `FailureRecord`
 LOGS = "logs"  # the attributes of each `logging.LogRecord`, as text and numbers
 SLOW_IMPORTS = "imports"  # the names of modules that the worker took long to import
+NOT_REPLAYED = "not replayed"  # a `NotReplayed`
 TALLY = "tally"  # a `Tally`
 WARNINGS = "warnings"  # a `CaughtWarning` for each
 
@@ -133,6 +134,22 @@ class Tally(NamedTuple):
     differs: bool  # a comparison failed
     bytes: int  # for one sample of a group
     seconds: float  # likewise
+
+
+# Why a sample ran as it is under `compile`.
+NEW = "new"  # its worker had not met its key before this chunk
+WAITING = "waiting"  # its tape is yet to be recorded
+COMPARED = "compared"  # a replay was held against it
+SLOWER = "slower"  # its tape was dropped for being slow
+REFUSED = "refused"  # it can have no tape
+
+
+class NotReplayed(NamedTuple):
+    """The samples of a ticket that succeeded under `compile`, but not by a replay."""
+
+    counts: dict[str, int]  # by reason
+    cause: str  # of those that were refused
+    differs: bool  # a comparison failed, and `cause` says how
 
 
 class Rows:

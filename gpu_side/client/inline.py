@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import os
+import shutil
 import threading
 import time
 from collections.abc import Collection, Iterator
@@ -15,6 +16,7 @@ from ...loss_workers.evaluate.loading.process import Process
 from ...loss_workers.evaluate.loading.session import Session
 from ...loss_workers.node.chunks import Memory
 from ...loss_workers.node.service import Service
+from ...loss_workers.processes.scratch_folders import new_folder_name
 from ...protocol import seeding, tickets, torch_internals
 from ...protocol.machine import system
 from ...protocol.machine.memory import NODE, Arena
@@ -38,7 +40,10 @@ class _Worker:
         self.tickets: list[Ticket] = []
         self.process, self._file = Process(None, inline=True), open(system.anonymous_file(), "wb")  # noqa: SIM115
         self._board = Board(memory.arena.allocate(Board.SIZE)[0])
-        self.evaluator = Evaluator(_WORKER, memory, self._board, self._file, self.process)
+        self._tape_folder = new_folder_name()
+        self.evaluator = Evaluator(
+            _WORKER, memory, self._board, self._file, self.process, self._tape_folder
+        )
 
     def send(self, worker: int, ticket: Ticket) -> None:
         self.tickets.append(ticket)
@@ -52,6 +57,7 @@ class _Worker:
     def close(self) -> None:
         with self._file:
             self.evaluator.close()
+        shutil.rmtree(self._tape_folder, ignore_errors=True)
 
 
 class _InPlace:

@@ -2,9 +2,10 @@
 
 import collections
 import contextlib
+import functools
 import warnings
 from collections.abc import Iterable
-from typing import Any, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 from ...protocol import work
 from ...protocol.machine.memory import Machine
@@ -32,6 +33,9 @@ from .loop import SampleLoop, Timing
 from .tracebacks import explain, type_name, with_versions
 from .writer import Mailbox, Writer
 
+if TYPE_CHECKING:
+    from .compile.known import KnownKeys
+
 _MOST_WARNINGS = 100
 _NO_TIME = Timing()
 
@@ -40,12 +44,19 @@ class Evaluator:
     """A worker without its pipes. With `workers=0` it runs in the trainer."""
 
     def __init__(
-        self, worker: int, memory: Machine, board: Board, file: BinaryIO, process: Process
+        self,
+        worker: int,
+        memory: Machine,
+        board: Board,
+        file: BinaryIO,
+        process: Process,
+        tape_folder: str,
     ) -> None:
         self._worker, self._memory, self._board, self._process = worker, memory, board, process
         self._mailbox = Mailbox(file)
         self._sessions: dict[int, Session] = {}
         self._loops: dict[tuple[int, int], SampleLoop] = {}  # by trainer and plan
+        self._tape_folder = tape_folder
         self._chunk = 0  # the one that is loaded
         self._loop: SampleLoop | None = None
         self._warnings: dict[CaughtWarning, None] = {}
@@ -94,6 +105,12 @@ class Evaluator:
                 handle.close()
         self._sessions.clear()
         self._process.deactivate()
+
+    @functools.cached_property
+    def _tapes(self) -> "KnownKeys":
+        from .compile.known import KnownKeys
+
+        return KnownKeys(self._tape_folder)
 
     def _must_close(self, drops: dict[int, list[int]]) -> bool:
         for trainer, parts in drops.items():
@@ -153,8 +170,9 @@ class Evaluator:
             if (loop := self._loops.get((manifest.trainer, plan))) is None:
                 chunk = OpenChunk(session, memory, plan)
                 writer = Writer(chunk, memory, self._mailbox)
+                tapes = self._tapes if chunk.request.compile else None
                 loop = self._loops[manifest.trainer, plan] = SampleLoop(
-                    chunk, writer, self._board, self._fail
+                    chunk, writer, self._board, self._fail, tapes
                 )
             loop.load(manifest)
         except BaseException as error:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from time import perf_counter
-from typing import NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 from ...protocol import work
 from ...protocol.plans import VJP, CallPlan, Mode, RequestPlan
@@ -13,6 +13,9 @@ from .loading.watch import MANY_SAMPLES
 from .sample import Sample
 from .steps import EXACT_SOURCES, Steps
 from .writer import Writer
+
+if TYPE_CHECKING:
+    from .compile.known import KnownKeys
 
 # Runs one unit, and writes its results.
 RunUnit: TypeAlias = Callable[[Steps, Sample], None]
@@ -31,13 +34,21 @@ class Timing(NamedTuple):
 class SampleLoop:
     """Runs the groups of one plan."""
 
-    def __init__(self, chunk: OpenChunk, writer: Writer, board: Board, fail: Fail) -> None:
+    def __init__(
+        self, chunk: OpenChunk, writer: Writer, board: Board, fail: Fail, tapes: "KnownKeys | None"
+    ) -> None:
+        """`tapes` are the worker's, if the plan uses any."""
         self._chunk, self._writer, self._board, self._fail = chunk, writer, board, fail
         self._steps = Steps(chunk, writer, board)
         self._run_unit = _choose(chunk.call, chunk.request)
-        self._vectorizer = None
+        self._compiler = self._vectorizer = None
+        # Both need private names of torch that other plans can do without, so they load only now.
+        if tapes:
+            from .compile.runner import Compiler
+
+            self._compiler = Compiler(self._steps, tapes, self._run_unit)
+            self._run_unit = self._compiler.run
         if chunk.request.vectorize:
-            # Only now: it needs private names of torch that other plans can do without.
             from .vectorize import Vectorizer
 
             self._vectorizer = Vectorizer(self._steps)
@@ -47,6 +58,8 @@ class SampleLoop:
         self._chunk.enter(manifest)
         self._writer.enter(manifest)
         self._chunk.load()
+        if self._compiler:
+            self._compiler.enter(manifest.trainer)
 
     def index(self, unit: int) -> int:
         """The index of the unit's sample, as the user counts it."""
@@ -88,6 +101,8 @@ class SampleLoop:
             squares += took * took
         if narrows:
             watch.widen()
+        if self._compiler and units:
+            self._compiler.end_ticket(units[0])
         return Timing(ran, seconds, squares)
 
 

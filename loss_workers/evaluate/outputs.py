@@ -27,28 +27,30 @@ class Output:
     values: dict[str, Any]  # tensors, still attached; a task's may be arrays
     gradient: Any = None  # what came with the value under grad="returned"
     aux: AuxRecord | None = None
+    aux_values: dict[str, Any] | None = None  # by key, the tensors and arrays that `aux` copied
 
 
 def take_apart(call: CallPlan, returned: Any) -> Output:
-    gradient = aux = None
+    gradient = aux = aux_values = None
     if call.source == RETURNED:
         form = "((value, aux), gradient)" if call.has_aux else "(value, gradient)"
         returned, gradient = _pair(returned, 'grad="returned"', form)
     if call.has_aux:
         form = "((value, aux), gradient)" if call.source == RETURNED else "(result, aux)"
         returned, aux = _pair(returned, "has_aux=True", form)
-        aux = _aux(aux)
+        aux, aux_values = _aux(aux)
     if call.kind == LOSS:
-        return Output(returned, *_loss(call, returned), gradient, aux)
+        return Output(returned, *_loss(call, returned), gradient, aux, aux_values)
     values: dict[str, Any] = {}
     if call.kind == LAYER:
         leaf, scalars = functools.partial(_layer_leaf, call, values), NOT_STACKED
     else:
         leaf, scalars = functools.partial(_task_leaf, values), trees.SCALARS
     try:
-        return Output(returned, trees.lift(returned, leaf, scalars=scalars), values, None, aux)
+        tree = trees.lift(returned, leaf, scalars=scalars)
     except trees.TooDeep as error:
         raise Misuse(f"fn's result cannot travel: {error}.") from None
+    return Output(returned, tree, values, None, aux, aux_values)
 
 
 def converted(value: Any) -> Any:
@@ -70,7 +72,7 @@ def _pair(returned: Any, option: str, form: str) -> Any:
     return returned
 
 
-def _aux(aux: Any) -> AuxRecord:
+def _aux(aux: Any) -> tuple[AuxRecord, dict[str, Any]]:
     values: dict[str, Any] = {}
     try:
         tree = trees.lift(aux, functools.partial(_task_leaf, values))
@@ -78,7 +80,7 @@ def _aux(aux: Any) -> AuxRecord:
         raise Misuse(f"fn's aux cannot travel: {error}.") from None
     # Copies: an estimator runs fn again before they are written.
     arrays = (to_array(each) if torch.is_tensor(each) else each for each in values.values())
-    return AuxRecord(tree, dict(zip(values, map(np.array, arrays), strict=True)))
+    return AuxRecord(tree, dict(zip(values, map(np.array, arrays), strict=True))), values
 
 
 def _layer_leaf(call: CallPlan, values: dict[str, Any], value: Any) -> Tree:

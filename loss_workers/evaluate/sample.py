@@ -27,7 +27,7 @@ def cotangents_among(arrays: dict[str, Array], chunk: OpenChunk) -> list[dict[st
 class Sample:
     """One unit of a chunk: its sample's inputs, and the record that is being made for it."""
 
-    _item = Item({})  # its share of the positional lists, if the call has any
+    item_record = Item({})  # its share of the positional lists, if the call has any
     returned: Sequence[Tree] = ()  # for a vjp: what fn returned, if the trainer has sent that
     _objects: list[Any]  # those of the item's pickle
     # These are by key, and of the last `build`.
@@ -52,7 +52,7 @@ class Sample:
             if order:
                 self.returned = item.trees
             else:
-                self._item = item
+                self.item_record = item
 
     def cotangents(self) -> list[dict[str, Array]]:
         """For each order, by the keys of the results that they weigh."""
@@ -64,17 +64,17 @@ class Sample:
         session = self.chunk.session
         if session.loans:
             session.loans.take_back()
-        if self._item.pickled is not None:
-            self._objects = session.unpickle(self._item.pickled, self._pickled_leaf)
+        if self.item_record.pickled is not None:
+            self._objects = session.unpickle(self.item_record.pickled, self._pickled_leaf)
         return [build(self) for build in self.chunk.plan.builders]
 
     def trainable(self) -> list[str]:
-        return [*self.chunk.call.trainable, *self._item.trainable]
+        return [*self.chunk.call.trainable, *self.item_record.trainable]
 
     def tree(self, tree: Tree) -> Tree:
         """A list argument's own tree for this sample; any other tree as it is."""
         if isinstance(tree, ItemLeaf):
-            return trees.spelled_out(self._item.trees[tree.position], {})
+            return trees.spelled_out(self.item_record.trees[tree.position], {})
         return tree
 
     def keys(self, tree: Tree) -> Iterator[str]:
@@ -106,7 +106,7 @@ class Sample:
         return array.copy() if array.ndim else array[()]
 
     def item(self, position: int) -> Any:
-        return trees.fill(self._item.trees[position], self.leaf)
+        return trees.fill(self.item_record.trees[position], self.leaf)
 
     def leaf(self, leaf: Leaf) -> Any:
         if isinstance(leaf, (TensorLeaf, ArrayLeaf)):
@@ -123,7 +123,9 @@ class Sample:
             return self.arrays[key].copy("F" if leaf.is_fortran else "C")
         if call.numpy:
             return self.arrays[key].copy()
-        return self.tensor(key, leaf.dtype, key in self._item.trainable and call.source == AUTOGRAD)
+        return self.tensor(
+            key, leaf.dtype, key in self.item_record.trainable and call.source == AUTOGRAD
+        )
 
     def _pickled_leaf(self, leaf: Leaf) -> Any:
         if not (isinstance(leaf, TensorLeaf) and leaf.is_parameter) or leaf.key in self.made:
@@ -131,7 +133,7 @@ class Sample:
         # A module holds its parameters as they are, and they are leaves.
         key, contents = leaf.key, to_tensor(self.arrays[leaf.key], leaf.dtype).clone()
         parameter = torch.nn.Parameter(contents, leaf.requires_grad)
-        if key in self._item.trainable:
+        if key in self.item_record.trainable:
             self.leaves[key] = parameter
         self.made[key] = parameter
         return parameter

@@ -5,6 +5,7 @@ The loop puts them together for each mode of a plan. `vectorize/` uses the same 
 
 import operator
 import os
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -68,15 +69,15 @@ class Steps:
             self.search(sample, forward)
         return forward
 
-    def evaluate(self, sample: Sample) -> Forward:
-        """Runs fn on new copies of the sample's arrays, with the sample's seed."""
+    def evaluate(self, sample: Sample, stand_in: Callable[..., Any] | None = None) -> Forward:
+        """Runs fn, or its `stand_in`, on new copies of the sample's arrays and with its seed."""
         loaded, arguments = self.chunk.loaded, sample.build()
         if self.timeout:
             # The clock starts only now: unpickling a sample may import its package.
             self.board.begin(sample.unit, self.timeout)
         seeding.seed(sample.seed, sample.index, 0)
         OBSERVER.sample = sample
-        returned = loaded.fn(*arguments, **loaded.keywords)
+        returned = (loaded.fn if stand_in is None else stand_in)(*arguments, **loaded.keywords)
         OBSERVER.sample = None
         self.leave_if_forked()
         if OBSERVER.has_seen:
@@ -133,7 +134,7 @@ class Steps:
             self.chunk.loaded.undo_writes()
         return not has_written
 
-    def abandon(self, unit: int, error: BaseException) -> None:
+    def abandon(self, unit: int, error: BaseException | None) -> None:
         """After a failure, removes every trace of the attempt, from the results and from fn."""
         self.leave_if_forked(error)
         chunk, loaded = self.chunk, self.chunk.loaded

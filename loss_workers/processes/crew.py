@@ -8,6 +8,7 @@ import contextlib
 import itertools
 import logging
 import os
+import shutil
 import time
 from collections.abc import Collection, Iterator
 
@@ -22,7 +23,7 @@ from ...protocol.machine.stops import STOPPED, STOPPED_SECONDS
 from ...protocol.messages import CRASH, GONE
 from ...protocol.tickets import REPORT, Board, Report, Ticket
 from .orders import Fork, Kill, Setup, WorkerOptions
-from .scratch_folders import ScratchFolders
+from .scratch_folders import ScratchFolders, new_folder_name
 from .template_process import TemplateProcess
 from .tracked_worker import TrackedWorker, WorkerLost
 
@@ -51,7 +52,8 @@ class Crew:
     ) -> None:
         self._poller, self._arena, self._size = poller, arena, options.size
         self._report_pipe, writing_end = os.pipe()
-        self._setup = Setup(options, os.getpid(), 0, writing_end, arena.descriptor, trainer_memory)
+        descriptors = 0, writing_end, arena.descriptor, trainer_memory
+        self._setup = Setup(options, os.getpid(), *descriptors, new_folder_name())
         self._workers: dict[int, TrackedWorker] = {}
         self._ids = itertools.count(1)
         self._vacant_seats = collections.deque(range(options.size))
@@ -139,6 +141,7 @@ class Crew:
 
     def close(self) -> None:
         self._end_template()
+        shutil.rmtree(self._setup.tape_folder, ignore_errors=True)
 
     def _on_process_report(
         self, worker: TrackedWorker, report: Report

@@ -31,6 +31,8 @@ class Setup(NamedTuple):
     reports: int
     memory: int
     trainer_memory: int | None
+    # Where the workers share tapes. The first that has one makes it.
+    tape_folder: str
 
     @classmethod
     def from_json(cls, fields: list[Any]) -> "Setup":

@@ -6,6 +6,7 @@ and whoever outlives it removes the folders that are still listed.
 
 import functools
 import os
+import secrets
 import shutil
 import tempfile
 import threading
@@ -18,6 +19,11 @@ from ...protocol.codec import Array
 # A folder beyond these bounds is not listed.
 _SLOTS = 127
 _PATH_BYTES = 1024
+
+
+def new_folder_name() -> str:
+    """A path for a temporary folder that may never be needed. Nothing is made."""
+    return os.path.join(tempfile.gettempdir(), f"lossfleet-tapes-{secrets.token_hex(12)}")
 
 
 class ScratchFolders:

@@ -8,6 +8,7 @@ import contextlib
 import gc
 import os
 import select
+import shutil
 import signal
 import socket
 import sys
@@ -74,6 +75,7 @@ class _Template:
         memory = SharedFile(self._setup.memory, NODE)
         for order in dismissed:
             ScratchFolders(memory.window(order.scratch_folders, ScratchFolders.SIZE)).remove_all()
+        shutil.rmtree(self._setup.tape_folder, ignore_errors=True)
 
     def _fork(self, order: Fork) -> None:
         parent = os.getpid()

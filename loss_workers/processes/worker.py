@@ -77,7 +77,7 @@ def _work(setup: Setup, process: Process, fork: Fork) -> None:
     _handle_termination(board)
     ScratchFolders(memory.window(fork.scratch_folders, ScratchFolders.SIZE)).list_new_folders()
     mailbox = open(fork.mailbox, "wb")  # noqa: SIM115
-    evaluator = Evaluator(fork.worker, memory, board, mailbox, process)
+    evaluator = Evaluator(fork.worker, memory, board, mailbox, process, setup.tape_folder)
     with contextlib.suppress(Dismissed):
         signal.signal(signal.SIGHUP, dismiss)
         _serve(setup, fork, evaluator)

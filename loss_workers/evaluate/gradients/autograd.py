@@ -50,14 +50,14 @@ def by_autograd(
         for each in seeds.values():
             each.requires_grad_()
         seeding.seed(sample.seed, sample.index, order)
-        outputs = _with_graph(*_weighed(outputs, seeds), leaves)
+        outputs = _with_graph(*weighed(outputs, seeds), leaves)
         leaves.append({cotangent_key(order, key): each for key, each in seeds.items()})
     if forward.shared is not loaded.leaves:
         # A kept graph may be older than the tensors that fn's globals hold now.
         leaves.append(loaded.leaves)
     seeding.seed(sample.seed, sample.index, len(cotangents))
-    weighed = _weighed(outputs, _seeds(outputs, cotangents[-1]))
-    return backward(*weighed, leaves, forward.clones)
+    seeds = _seeds(outputs, cotangents[-1])
+    return backward(*weighed(outputs, seeds), leaves, forward.clones)
 
 
 def backward(
@@ -137,12 +137,12 @@ def _seeds(outputs: Gradients, cotangents: dict[str, Array]) -> Leaves:
     }
 
 
-def _weighed(
+def weighed(
     outputs: Gradients, seeds: Leaves
 ) -> tuple[tuple[torch.Tensor, ...], tuple[torch.Tensor, ...]]:
     """The outputs that have a seed, and the seeds in their shapes and dtypes."""
-    weighed = tuple(map(outputs.__getitem__, seeds))
-    return weighed, tuple(map(_like, seeds.values(), weighed))
+    seeded = tuple(map(outputs.__getitem__, seeds))
+    return seeded, tuple(map(_like, seeds.values(), seeded))
 
 
 def _like(seed: torch.Tensor, output: torch.Tensor) -> torch.Tensor:

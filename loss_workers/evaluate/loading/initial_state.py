@@ -3,7 +3,7 @@
 import itertools
 import operator
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from types import ModuleType
 from typing import Any
 
@@ -41,6 +41,16 @@ class InitialState:
     def holders(self) -> list[Any]:
         """Its own containers that refer to the members of the program's."""
         return [self._members, *self._copies]
+
+    def contents(self) -> list[tuple[Any, Any]]:
+        """What those places hold now. Each value comes after its key, or after None."""
+        found: list[tuple[Any, Any]] = [
+            (name, _value_of(owner, name)) for owner, name, _ in self._variables
+        ]
+        for container in [*map(vars, self._globals), *self._containers]:
+            is_mapping = isinstance(container, Mapping)
+            found += container.items() if is_mapping else [(None, each) for each in container]
+        return found
 
     def restore(self) -> bool:
         """Returns whether anything had changed."""

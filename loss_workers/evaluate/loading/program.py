@@ -78,6 +78,7 @@ class Program:
         self.slots: dict[str, Slot] = {}
         self.fixed: dict[str, Slot] = {}  # the objects are right only for these contents
         self.movable: dict[str, Slot] = {}
+        self.read_in_loading: set[str] = set()  # the keys of tensors that objects were made from
         self.user: object = None  # whose contents the movable slots have
         self.initial_state = InitialState()
 
@@ -108,6 +109,7 @@ class Program:
         movable = {id(tensor) for table in tables for tensor in table.values()} - reads.ids
         for key, slot in self.slots.items():
             (self.movable if id(slot.value) in movable else self.fixed)[key] = slot
+        self.read_in_loading = {key for key in self.fixed if id(self.fixed[key].value) in reads.ids}
         for bundle in {slot.bundle for slot in self.fixed.values() if slot.bundle}:
             bundle.settle()
         # A handle's value is not the program's, and keeps its state.

@@ -6,7 +6,7 @@ Whatever is built from a part is filed under that part's id, and goes when the p
 import functools
 import os
 import traceback
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from types import ModuleType
 from typing import Any
 
@@ -201,6 +201,15 @@ class Handle:
         """Whether a factory made its value, whose end may then take any time."""
         return self._constant.factory and not self._constant.initializer
 
+    @property
+    def slots(self) -> dict[str, Slot]:
+        return self._values.slots
+
+    @property
+    def inner(self) -> list[int]:
+        """The handles that its value holds."""
+        return self._constant.handles
+
     def value(self, numpy: bool) -> Any:
         if numpy not in self._built:
             self._built[numpy] = self._values.fill(self._constant.tree, numpy)
@@ -251,6 +260,12 @@ class Session:
                     raise
                 raise Misuse(f"the fleet's initializer failed: {explain(error)}") from error
         return self.handles[part]
+
+    def handles_within(self, parts: list[int]) -> Iterator[Handle]:
+        """Those handles, each followed by the ones that it holds."""
+        for part in parts:
+            yield self.handles[part]
+            yield from self.handles_within(self.handles[part].inner)
 
     def unpickle(self, data: bytes, leaf: Callable[[Leaf], Any]) -> list[Any]:
         self.process.refuse_if_restricted()

@@ -41,7 +41,7 @@ class StackedSamples(Sample):
             return None
         sample = Sample(chunk, unit)
         forms = [(key, array.shape, array.dtype) for key, array in sample.arrays.items()]
-        return pickle.dumps(sample._item._replace(arrays={})), *forms
+        return pickle.dumps(sample.item_record._replace(arrays={})), *forms
 
     def cotangents(self) -> list[dict[str, Array]]:
         return cotangents_among(self.stacks, self.chunk)
