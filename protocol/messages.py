@@ -64,7 +64,6 @@ class NodePlan(NamedTuple):
 
     units: int  # of the whole request
     block: int  # if not 0, groups are the leaves of a `SumTree` over the units
-    together: int  # if not 0, a group's samples run at once, and there should be up to so many
     marks: int  # for each unit
     sum_edges: list[int]  # as `sums.Sum` has them; none if no gradient is shared
     sum_wide: int
@@ -103,6 +102,7 @@ class ChunkMessage(NamedTuple):
     cost: list[float]  # the numbers of a `Cost`
     omit: list[int]  # units that an earlier request skipped
     first: list[int]  # units to start before the others, each alone; with blocks, their starts
+    together: int  # if not 0, a group's samples run at once, and there should be up to so many
     graphs: int  # if not 0, workers keep their graphs, and the node the inputs, under this part
     follows: int  # if not 0, the chunk whose inputs come first and whose groups to follow
     trace: bool
@@ -224,7 +224,7 @@ def read_node_plan(packed: bytes) -> NodePlan:
     values = codec.decode([packed])
     if _are_fields_of(NodePlan, values):
         plan = NodePlan(*values)
-        is_in_range = 0 < plan.units < _MOST and min(plan.block, plan.together) >= 0
+        is_in_range = 0 < plan.units < _MOST and plan.block >= 0
         if is_in_range and plan.timeout >= 0 and _are_integers(plan.sum_edges):
             return plan
     raise ProtocolError(_OUT_OF_RANGE)
@@ -238,6 +238,7 @@ def _is_valid_chunk(chunk: ChunkMessage) -> bool:
         and (not chunk.first or _is_an_order(chunk, plan.block or 1))
         and _are_bytes([*chunk.inputs, *chunk.parts.values()])
         and 0 <= chunk.start < chunk.stop <= plan.units
+        and chunk.together >= 0
         and 0 < marks <= chunk.rows_size <= chunk.results_size < _MOST
         and list(map(type, chunk.cost)) == [float] * 3
         and _is_a_cost(*chunk.cost)

@@ -19,6 +19,7 @@ from .history import LastRequest
 from .largest_first import SampleSizes
 from .planning import Plan
 from .results import Results
+from .vectorizing import fitting_size
 
 _UNKNOWN_COST = [0.0, 0.0, 0.0]
 
@@ -38,7 +39,7 @@ class Exchange:
     """Makes a request's messages, and takes the replies into its `results`.
 
     A derivative has the exchange of its `forward` pass, and leaves out the samples that were
-    `omitted` because that one skipped them.
+    `omitted` because that one skipped them. `group_size` is 0 unless samples run together.
     """
 
     def __init__(
@@ -50,13 +51,14 @@ class Exchange:
         seed: int,
         offset: int,
         pool: BufferPool,
+        group_size: int,
         forward: "Exchange | None",
         omitted: Collection[int],
     ) -> None:
         store, node, pieces = call.store, plan.node, plan.request.pieces
         self.plan, self._store, self._last, self._snapshots = plan, store, last, snapshots
         self.state = RequestState(node.units, last.speeds, node.retries, node.block)
-        self.state.together, self.state.skip = node.together, node.skip
+        self.state.together, self.state.skip = group_size, node.skip
         if edges := snapshots[0].record_edges:
             self.state.sizes = SampleSizes(edges, pieces)
         self.results = Results(plan, pool, is_shared=store.arena is not None)
@@ -139,6 +141,7 @@ class Exchange:
             cost=[cost.weight, cost.seconds, cost.squares] if cost else _UNKNOWN_COST,
             omit=omitted,
             first=list(chunk.first),
+            together=self.state.together,
             graphs=self.graphs.id if self.graphs and uses_graphs else 0,
             follows=chunk.follows,
             trace=trace,
@@ -164,7 +167,7 @@ class Exchange:
         size = layout.size + reply.recorded
         if size > len(block):
             raise ProtocolError("its results are cut")
-        failed = list(reply.failures)
+        failed, known_tallies = list(reply.failures), len(self.results.tallies)
         if reply.recorded:
             failed += self.results.add_records(block[layout.size : size], start, stop)
         for records in reply.records:
@@ -191,6 +194,10 @@ class Exchange:
         self.failures += failures
         if reply.retries and not reply.failures:
             self.last_crash = reply.retries[-1].cause
+        if self.state.together and not self.last_crash:
+            # A long call does not keep the small groups that it had to start with.
+            tallies = self.results.tallies[known_tallies:]
+            self.state.together = fitting_size(self.state.together, tallies, plan.node.timeout)
         self.finished_units += stop - start
         if self.graphs and not plan.request.order:
             self.graph_locations.append(GraphLocation(chunk.id, chunk.node, start, stop))

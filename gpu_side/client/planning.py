@@ -41,7 +41,7 @@ class Grouping(NamedTuple):
     """Whether a request's samples run together, under `vectorize`."""
 
     how: int = 0  # as `RequestPlan.vectorize`
-    size: int = 0  # the most samples in a group
+    size: int = 0  # the most samples in a group, until the request's own replies say more
 
 
 class LayerOutput(NamedTuple):
@@ -58,7 +58,7 @@ class Signature(NamedTuple):
     packed_trees: bytes  # first: only once these are equal is it safe to compare the call's scalars
     call: CallPlan
     purpose: Purpose
-    grouping: Grouping
+    vectorize: int  # as `RequestPlan.vectorize`
     count: int  # type: ignore[assignment]  # of samples
     pieces: int  # of each sample
     retries: int
@@ -91,7 +91,7 @@ def find_plan(recent: tuple[Plan, ...], signature: Signature, store: Store) -> t
 
 
 def _build(signature: Signature, store: Store) -> Plan:
-    call, purpose, grouping = signature.call, signature.purpose, signature.grouping
+    call, purpose, vectorize = signature.call, signature.purpose, signature.vectorize
     output, rows = _output_rows(signature)
     rows = rows + [_form(spec) for spec in signature.gradients if spec.owner == ROWS]
     summed = [_form(spec) for spec in signature.gradients if spec.owner == SHARED]
@@ -106,17 +106,16 @@ def _build(signature: Signature, store: Store) -> Plan:
         rows=rows,
         output=output,
         summed=summed,
-        vectorize=grouping.how,
+        vectorize=vectorize,
     )
     units = signature.count * signature.pieces
     edges, wide = work.sum_layout(summed) if summed else ([], 0)
     # A derivative follows its forward's groups, so a forward has blocks if the derivative will sum.
     sums = summed or any(key in signature.inputs[0].places for key in call.trainable)
-    in_blocks = call.settings.deterministic and (sums or grouping.how)
+    in_blocks = call.settings.deterministic and (sums or vectorize)
     node = NodePlan(
         units=units,
-        block=block_size(units, bool(grouping.how)) if in_blocks else 0,
-        together=grouping.size,
+        block=block_size(units, bool(vectorize)) if in_blocks else 0,
         marks=1 + len(rows),
         sum_edges=edges,
         sum_wide=wide,

@@ -90,7 +90,7 @@ class Request:
             call.packed_trees,
             call.plan,
             self.purpose,
-            self.grouping,
+            self.grouping.how,
             call.count,
             self._pieces(workers),
             retries,
@@ -107,6 +107,7 @@ class Request:
             self.seed,
             self.offset or 0,
             pool,
+            group_size=self.grouping.size,
             forward=first.exchange if first else None,
             omitted=first.skipped if first else (),
         )

@@ -93,7 +93,7 @@ class HeldChunk(QueuedChunk):
         cost = Cost(weight, seconds, squares, provisional=not weight)
         super().__init__(trainer, message.request, message.start, message.stop, cost, plan.retries)
         self.skip, self.summed, self.block = plan.skip, bool(plan.sum_edges), plan.block
-        self.together, self.first = plan.together, message.first
+        self.together, self.first = message.together, message.first
         if message.omit:
             self.omit.update(unit for unit in message.omit if self.start <= unit < self.stop)
         # The address and the size of each input. A remote trainer's are copied into blocks here.

@@ -22,14 +22,14 @@ from lossfleet.protocol.network import sockets
 SMALL, LARGE = np.arange(9, dtype=np.uint8), np.ones(40_000, np.uint8)
 ROSTER = messages.Roster("name", 2, "3.11.0", "2.13.0", False, 0, {"busy": 1})
 PLAN = messages.NodePlan(
-    units=8, block=2, together=0, marks=2, sum_edges=[0, 8, 12], sum_wide=1, retries=2, skip=False,
+    units=8, block=2, marks=2, sum_edges=[0, 8, 12], sum_wide=1, retries=2, skip=False,
     timeout=0.0,
 )  # fmt: skip
 CHUNK = ChunkMessage(
     id=1, request=2, plan=codec.pack(PLAN), start=4, stop=8, body=[3, 1 << 70, [[5]], 0],
     inputs=[SMALL, LARGE, SMALL[:0]], inputs_at=[], needs=[3, 5], parts={3: SMALL}, drops=[4],
     rows_size=128, results_size=4096, results_at=NOWHERE, sum_at=NOWHERE, cost=[4.0, 0.5, 0.1],
-    omit=[6], first=[], graphs=0, follows=0, trace=False, more=True,
+    omit=[6], first=[], together=0, graphs=0, follows=0, trace=False, more=True,
 )  # fmt: skip
 REPLY = Reply(
     id=1, results=[LARGE], recorded=32, records=[SMALL], sum=[[0, SMALL]],
@@ -160,6 +160,7 @@ def test_field_of_any_value_is_refused_or_of_its_declared_type(message, data, va
         (CHUNK, "parts", {1: b"bytes"}),
         (CHUNK, "inputs_at", [0.5, 8]),
         (CHUNK, "plan", codec.pack(PLAN._replace(block=-1))),
+        (CHUNK, "together", -1),
         (CHUNK, "plan", codec.pack(PLAN._replace(timeout=math.nan))),
         (CHUNK, "plan", codec.pack(PLAN[:-1])),
         (CHUNK, "cost", [1.0, 0.0, 0.0]),

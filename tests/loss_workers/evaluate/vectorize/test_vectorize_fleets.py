@@ -58,6 +58,16 @@ def test_a_worker_runs_its_whole_share_at_once_from_the_first_call(fleet):
     assert layer(torch.zeros(600))[1].tolist() == [600 // workers] * 600
 
 
+def test_groups_grow_within_a_long_first_call(fleet):
+    criterion = fleet.loss(
+        lambda x: (-x, group_size(x)), reduction="none", vectorize=True, has_aux=True
+    )
+    x = torch.randn(6000)
+    losses, sizes = criterion(x)
+    assert_close(losses, -x)
+    assert sizes[0] <= 32 and sizes.median() > 1000
+
+
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
 def test_a_loss_and_its_shared_gradients_match_the_loop(fleet, reduction):
     criterion = fleet.loss(energy, reduction=reduction, vectorize=True)
