@@ -80,7 +80,8 @@ class SampleLoop:
         """Runs the units one at a time, and adds their times to those given."""
         chunk, steps, run_unit = self._chunk, self._steps, self._run_unit
         begin, began, watch = self._board.begin, perf_counter(), chunk.loaded.watch
-        narrows = watch.can_narrow and len(units) >= MANY_SAMPLES
+        # A recording would take the watch's tripwires for state that fn changes.
+        narrows = watch.can_narrow and len(units) >= MANY_SAMPLES and not self._compiler
         for unit in units:
             if begin(unit, steps.loading):
                 break  # The ticket has been cancelled.
