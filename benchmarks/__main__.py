@@ -26,6 +26,7 @@ SUITES = (
     "memory",
     "growth",
     "micro_batches",
+    "audit",
 )
 OPTIONAL = {"joblib": "joblib", "ray": "ray", "dask": "distributed"}
 THREAD_LIMITS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "NUMBA_NUM_THREADS")

@@ -15,6 +15,7 @@ from . import imap
 from .autograd.function import anchor
 from .autograd.outputs import of_no_samples
 from .autograd.result import Forward
+from .check.audit import audit_if_due
 from .client.client import Client
 from .client.history import History
 from .client.reports.profiling import named
@@ -166,7 +167,10 @@ def _call(
                 # One anchor each: a tensor that no sample uses must stay out of the result's graph.
                 inputs = [values[at] if wait else anchor(values[at]) for at in call.trainable]
                 request = forward.request(seed, offset)
-                pending = Pending(Running(forward, request, inputs))
+                audit = None
+                if options.audit:
+                    audit = audit_if_due(forward, request, code_of(target.fn), not wait)
+                pending = Pending(Running(forward, request, inputs, audit))
                 client.start(request, wait_for_device=wait)
         client.statistics.note_trainer(f"submit {call.name}", began, time.perf_counter())
         return pending.result() if wait else pending

@@ -112,6 +112,7 @@ class Fleet:
         vectorize: bool = False,
         has_aux: bool = False,
         check_finite: bool = False,
+        audit: bool = False,
     ) -> Loss:
         """An ``nn.Module`` that evaluates a per-sample loss on the workers.
 
@@ -133,6 +134,8 @@ class Fleet:
             has_aux: ``fn`` returns ``(value, aux)``, and so does the call. ``aux`` is plain data
                 with no gradient. Its numbers come back as tensors with one element a sample.
             check_finite: a NaN or an infinity in a sample's value or gradient is its failure.
+            audit: calls 1, 2, 4... 256, and then every 256th, also run one sample in this process.
+                If its value or a gradient differs from the worker's, one warning says so.
 
         Example::
 
@@ -143,7 +146,7 @@ class Fleet:
             [0.5, 0.5, 0.5]
         """
         own = {"has_aux": bool(has_aux), "check_finite": bool(check_finite)}
-        own["vectorize"] = bool(vectorize)
+        own |= {"vectorize": bool(vectorize), "audit": bool(audit)}
         options = choose(
             LOSS, numpy, timeout, on_error, grad, argnums, default, reduction=reduction, **own
         )
@@ -164,6 +167,7 @@ class Fleet:
         vectorize: bool = False,
         has_aux: bool = False,
         check_finite: bool = False,
+        audit: bool = False,
     ) -> Layer:
         """An ``nn.Module`` that applies a per-sample function in the middle of a network.
 
@@ -186,7 +190,7 @@ class Fleet:
         """
         own = {"batch_dims": check_count("batch_dims", batch_dims, 1), "stack": bool(stack)}
         own |= {"has_aux": bool(has_aux), "check_finite": bool(check_finite)}
-        own["vectorize"] = bool(vectorize)
+        own |= {"vectorize": bool(vectorize), "audit": bool(audit)}
         options = choose(LAYER, numpy, timeout, on_error, grad, argnums, default, **own)
         return Layer(self, fn, options, grad if options.source == VJP else None)
 

@@ -9,6 +9,7 @@ import torch
 
 from ..protocol.errors import FleetError, SampleError
 from .autograd.result import Forward
+from .check.audit import Audit
 from .client.reports.profiling import named
 from .client.request import Request
 from .compiler import opaque
@@ -20,6 +21,7 @@ class Running(NamedTuple):
     forward: Forward
     request: Request
     inputs: list[torch.Tensor]  # what the result is attached to
+    audit: Audit | None
 
 
 class Pending:
@@ -59,6 +61,8 @@ class Pending:
                 if self._running:
                     began = time.perf_counter()
                     client.conclude(request)
+                    if running.audit:
+                        running.audit.finish()
                     self._value = running.forward.result(request, running.inputs)
                     if request.skipped:
                         self._skipped = client.errors_of_skipped(request)

@@ -61,6 +61,7 @@ NAMES = {
     # Tensors.
     "tree_leaves": "torch.utils._pytree:tree_leaves",
     "flatten_dense_tensors": "torch._C._nn:flatten_dense_tensors",
+    "swap_tensors": "torch._C:_swap_tensor_impl",
     "copy_each": "torch:_foreach_copy_",
     # Recording operations.
     "TorchDispatchMode": "torch.utils._python_dispatch:TorchDispatchMode",
@@ -141,6 +142,12 @@ def storage_id(tensor: Any) -> int:
     """Equal for plain tensors that share memory. A sparse tensor has no storage of its own."""
     is_dense = tensor.layout is sys.modules["torch"].strided
     return int(tensor.untyped_storage()._cdata) if is_dense else id(tensor)
+
+
+def parametrize_cache() -> dict[Any, Any]:
+    """The tensors that ``parametrize.cached()`` holds."""
+    cache: dict[Any, Any] = sys.modules["torch.nn.utils.parametrize"]._cache
+    return cache
 
 
 def forward_mode_is_on() -> bool:

@@ -1,91 +1,250 @@
-"""Holds a gradient against finite differences of the plain loop, along one random direction."""
+"""Holds a gradient against finite differences of the plain loop, at a step that suits fn's noise.
 
+Along a line through a sample's inputs, the gradient claims a slope. Most functions confirm it at
+once, by a central difference with a short step. For any other sample, a cubic is fitted to its
+values in windows of several widths. The fit gives a slope, and its residual says how far to trust
+that. So a solver with a tolerance is judged in a wide window, and a kink in a narrow one.
+"""
+
+import collections
+import enum
+import statistics
+from dataclasses import dataclass, field
+
+import numpy as np
 import torch
-from torch.autograd.function import BackwardCFunction
 
-from ...protocol.errors import SampleError
-from ...protocol.tensors import nodes_behind
-from ..inputs.specs import requires_grad
-from .loop import Loop, Moves, Outputs
-from .tolerances import eps_of, random_like, weighed
+from ...protocol.codec import Array
+from .fleet_run import Gradients, Outputs
+from .loop import Loop
+from .samples import InputKey
+from .tolerances import eps_of, random_like
 
-# Kinks spoil a long step and rounding a short one, so each sample is judged by its best.
-_STEP_FACTORS = (1, 0.1, 0.01, 10)
+_LINES = 3  # for each sample
+# Times the cube root of the precision. Kinks spoil a long step, and rounding a short one.
+_SHORT_STEPS = (1, 0.1, 0.01, 10)
+_WINDOWS = (1e-2, 1e-1, 1e-3, 1e-4, 1e-5)  # half widths, relative to the inputs' size
+# Uneven, since evenly spaced values that are rounded can fall on a straight line.
+_POINTS = np.array([-1, -0.87, -0.61, -0.43, -0.17, 0, 0.23, 0.37, 0.67, 0.83, 1])
+_NOISY_TOLERANCE = 0.03  # where fn is noisy, its own gradient is rarely exact
+_PRECISE = 0.01  # a standard error of a slope that can confirm a gradient
 
 
-def has_own_backward(outputs: Outputs) -> bool:
-    """Whether a custom `autograd.Function` lies behind them."""
-    nodes = nodes_behind(tensor for output in outputs for tensor in output)
-    return any(isinstance(node, BackwardCFunction) for node in nodes)
+class Verdict(enum.Enum):
+    """What finite differences say of a claimed slope."""
+
+    RIGHT = enum.auto()
+    WRONG = enum.auto()
+    INCONCLUSIVE = enum.auto()
 
 
-def slope_error(
-    loop: Loop,
-    inputs: list[torch.Tensor],
-    gradients: list[torch.Tensor],
-    weights: Outputs,
-    generator: torch.Generator,
-    least_tolerance: float,
-) -> float:
-    """`gradients` claim to be those of the weighed outputs. Raises if a sample's is not.
+@dataclass(frozen=True)
+class Fit:
+    """What a sample's values in one window say of its slope."""
 
-    It leaves the inputs moved.
-    """
-    points = [tensor.detach().clone() for tensor in inputs]
-    direction = [random_like(at, generator) * _scale(at) for at in points]
-    terms = zip(inputs, direction, gradients, strict=True)
-    claimed, size = _by_sample(loop, [(at, (g.conj() * along).real) for at, along, g in terms])
+    slope: float
+    standard_error: float  # infinite if the values are too few or not finite
+    bend: float  # how much the slope changes across the window
+    is_smooth: bool  # only rounding keeps the values off a polynomial
+    is_flat: bool
+    # The slope that would change the values by their own size.
+    glaring_slope: float
 
-    def values_at(step: float) -> torch.Tensor:
-        moved = (at + step * along for at, along in zip(points, direction, strict=True))
-        outputs = loop.run(moves=list(zip(inputs, moved, strict=True)))
-        return weighed(outputs, weights).detach().reshape(len(claimed), -1)
 
-    eps = eps_of(points)
-    unit, centre = eps ** (1 / 3), values_at(0)
-    tolerance = max(10 * unit, least_tolerance)
-    # A slope that rounding hides even from the longest step is no evidence either way.
-    hidden = centre.abs().sum(1) * eps / (max(_STEP_FACTORS) * unit)
-    best, measured = torch.full_like(claimed, torch.inf), torch.full_like(claimed, torch.nan)
-    for factor in _STEP_FACTORS:
-        step = factor * unit
-        above, below = values_at(step), values_at(-step)
-        slope = (above - below).sum(1) / (2 * step)
-        # At a minimum the slope is zero, and its error is judged by the curvature.
-        bend = (above + below - 2 * centre).sum(1).abs() / step
-        scale = torch.stack([size, slope.abs(), bend, hidden / tolerance]).amax(0).clamp(min=1e-300)
-        error = ((slope - claimed).abs() / scale).nan_to_num(torch.inf, torch.inf)
-        measured, best = slope.where(error < best, measured), best.minimum(error)
-        if best.max() <= tolerance:
-            return float(best.max())
-    index = int(best.argmax())
-    raise SampleError(
-        f"sample {index}'s gradient is wrong: along a random direction it gives a slope of "
-        f"{claimed[index]:.6g}, but finite differences give {measured[index]:.6g}. A "
-        "surrogate gradient, or a deliberate detach, fails this test by design.",
-        index,
+@dataclass
+class Line:
+    """A line through one sample's inputs, and what has been measured along it."""
+
+    sample: int
+    direction: dict[InputKey, torch.Tensor]
+    claimed: float  # the slope that the gradient gives
+    size: float  # of the slopes that it gives along such lines
+    measured: float = float("nan")
+    error: float = float("inf")  # relative
+    verdict: Verdict = Verdict.INCONCLUSIVE
+    fits: list[Fit] = field(default_factory=list)
+
+    def error_of(self, gradients: Gradients) -> float:
+        """That of some other gradient, against the slope that has been measured."""
+        terms = _terms(self.direction, gradients)
+        scale = max(float(terms.norm()), abs(self.measured), 1e-300)
+        return float(np.nan_to_num(abs(float(terms.sum()) - self.measured) / scale, nan=np.inf))
+
+    def scale(self, slope: float, bend: float) -> float:
+        """At a minimum the slope is zero, and its error is judged by the curvature."""
+        return max(self.size, abs(slope), bend, 1e-300)
+
+    def note(self, slope: float, bend: float) -> None:
+        error = abs(slope - self.claimed) / self.scale(slope, bend)
+        if error < self.error or np.isnan(self.measured):
+            self.measured, self.error = slope, float(np.nan_to_num(error, nan=np.inf))
+
+
+def measure(loop: Loop, weights: Outputs, gradients: Gradients, tolerance: float) -> list[Line]:
+    """Lines through each sample's own inputs. `gradients` are those of the weighed outputs."""
+    inputs = {index: own for index in weights if (own := loop.inputs(index))}
+    dtypes = [tensor.dtype for own in inputs.values() for tensor in own.values()]
+    meter = _Meter(loop, weights, eps_of(map(_widened, dtypes)), tolerance)
+    generator, found = torch.Generator().manual_seed(0), []
+    scales = _scales(inputs)
+    for number in range(_LINES if inputs else 0):
+        lines = []
+        for index, own in inputs.items():
+            direction = {
+                key: _direction(tensor, gradients.get(key), generator, number == 0) * scales[key]
+                for key, tensor in own.items()
+            }
+            terms = _terms(direction, gradients)
+            lines.append(Line(index, direction, float(terms.sum()), float(terms.norm())))
+        meter.judge(lines)
+        found += lines
+    return found
+
+
+class _Meter:
+    """Runs the loop along lines, all samples' at once. `eps` is the inputs' precision."""
+
+    def __init__(self, loop: Loop, weights: Outputs, eps: float, least_tolerance: float) -> None:
+        self._loop, self._weights, self._eps = loop, weights, eps
+        self._tolerance = max(10 * eps ** (1 / 3), least_tolerance)
+        self._is_noisy = False  # as far as any window has shown
+
+    def judge(self, lines: list[Line]) -> None:
+        centres = dict(zip((line.sample for line in lines), self._values(lines, 0), strict=True))
+        for factor in _SHORT_STEPS:
+            if doubtful := _doubtful(lines):
+                self._try_short_step(doubtful, factor * self._eps ** (1 / 3), centres)
+        for width in _WINDOWS:
+            if doubtful := _doubtful(lines):
+                self._try_window(doubtful, width)
+
+    def _try_window(self, lines: list[Line], width: float) -> None:
+        values = np.stack([self._values(lines, width * at) for at in _POINTS], axis=1)
+        for line, along in zip(lines, values, strict=True):
+            line.fits.append(_fit(along, width, self._eps))
+            self._is_noisy |= not line.fits[-1].is_smooth
+        tolerance = max(self._tolerance, _NOISY_TOLERANCE if self._is_noisy else 0.0)
+        for line in lines:
+            _judge_by_fits(line, tolerance)
+
+    def _try_short_step(self, lines: list[Line], step: float, centres: dict[int, float]) -> None:
+        pairs = zip(self._values(lines, step), self._values(lines, -step), strict=True)
+        for line, (above, below) in zip(lines, pairs, strict=True):
+            centre = centres[line.sample]
+            # A value that did not move may only be too coarse to show it.
+            if not above == centre == below:
+                line.note((above - below) / (2 * step), abs(above + below - 2 * centre) / step)
+            if line.error <= self._tolerance:
+                line.verdict = Verdict.RIGHT
+
+    def _values(self, lines: list[Line], step: float) -> list[float]:
+        """For each line, the weighed output of its sample at that step; NaN outside fn's domain."""
+        offsets = {key: step * each for line in lines for key, each in line.direction.items()}
+        try:
+            outputs = self._loop.run([line.sample for line in lines], offsets=offsets).outputs
+        except Exception:
+            if len(lines) == 1:
+                return [np.nan]
+            return [value for line in lines for value in self._values([line], step)]
+        return [_weighed(outputs[line.sample], self._weights[line.sample]) for line in lines]
+
+
+def _judge_by_fits(line: Line, tolerance: float) -> None:
+    def relative(fit: Fit, amount: float) -> float:
+        return amount / line.scale(fit.slope, fit.bend)
+
+    def is_within(fit: Fit, standard_errors: float) -> bool:
+        beyond = abs(fit.slope - line.claimed) - standard_errors * fit.standard_error
+        return relative(fit, beyond) <= tolerance
+
+    sound = [fit for fit in line.fits if np.isfinite(fit.standard_error)]
+    sound.sort(key=lambda fit: fit.standard_error)
+    flat = [fit for fit in line.fits if fit.is_flat]
+    precise = [fit for fit in sound if relative(fit, fit.standard_error) <= _PRECISE]
+    if agreeing := [fit for fit in precise if is_within(fit, 3)]:
+        line.verdict, best = Verdict.RIGHT, agreeing[0]
+    elif sound and not is_within(sound[0], 8):
+        line.verdict, best = Verdict.WRONG, sound[0]
+    elif flat and not line.size and len(line.fits) == len(_WINDOWS):
+        line.verdict, best = Verdict.RIGHT, flat[0]
+    elif any(not abs(line.claimed) <= 0.2 * fit.glaring_slope for fit in flat):
+        line.verdict, best = Verdict.WRONG, flat[0]
+    else:
+        line.verdict = Verdict.INCONCLUSIVE
+        return
+    line.measured = np.nan
+    line.note(best.slope, best.bend)
+
+
+def _fit(values: Array, width: float, eps: float) -> Fit:
+    magnitude, distinct = float(np.abs(values).max()), len(set(values.tolist()))
+    if not np.isfinite(magnitude):
+        return Fit(0.0, np.inf, 0.0, True, False, np.inf)
+    # A staircase of a few steps has no slope to fit.
+    if distinct <= len(_POINTS) // 2:
+        return Fit(0.0, np.inf, 0.0, False, distinct == 1, magnitude / (2 * width))
+    changes = values - values.mean()
+    cubic, covariance = np.polyfit(_POINTS, changes, 3, cov=True)
+    roughness = np.abs(np.polyval(np.polyfit(_POINTS, changes, 6), _POINTS) - changes).max()
+    return Fit(
+        slope=float(cubic[2]) / width,
+        standard_error=float(np.sqrt(covariance[2, 2])) / width,
+        bend=2 * abs(float(cubic[1])) / width,
+        is_smooth=bool(roughness <= 1e-7 * np.ptp(values) + 100 * eps * magnitude),
+        is_flat=False,
+        glaring_slope=magnitude / (2 * width),
     )
 
 
-def _scale(point: torch.Tensor) -> float:
-    return float(point.abs().nan_to_num(0, 0).mean().nan_to_num()) or 1.0
+def _doubtful(lines: list[Line]) -> list[Line]:
+    return [line for line in lines if line.verdict is not Verdict.RIGHT]
 
 
-def _by_sample(loop: Loop, terms: Moves) -> tuple[torch.Tensor, torch.Tensor]:
-    """Each sample's sum of the terms, and their norm. One total if samples share a tensor."""
-    # Each term takes its tensor's place, so that it is split as that is.
-    batch = loop.split(terms)[0]
-    singles = batch.singles or [{}] * batch.count
-    samples = [
-        [rows[at] for rows in batch.rows.values() if requires_grad(rows)]
-        + list(filter(requires_grad, singles[at].values()))
-        for at in range(batch.count)
+def _direction(
+    tensor: torch.Tensor, gradient: torch.Tensor | None, generator: torch.Generator, uphill: bool
+) -> torch.Tensor:
+    """Uphill, the slope is steep, so it stands out of noise and shows a wrong factor."""
+    like = torch.empty(tensor.shape, dtype=_widened(tensor.dtype), device="cpu")
+    drawn = random_like(like, generator)
+    if not uphill or gradient is None:
+        return drawn
+    return torch.where((gradient.conj() * drawn).real < 0, -drawn, drawn)
+
+
+def _scales(inputs: dict[int, dict[InputKey, torch.Tensor]]) -> dict[InputKey, float]:
+    """The mean size of each input's elements. One that may be small by chance takes the median."""
+    own = {key: mean_size(tensor) for each in inputs.values() for key, tensor in each.items()}
+    alike = collections.defaultdict[str, list[float]](list)
+    for key, size in own.items():
+        alike[key.key].append(size)
+    usual = {name: statistics.median(sizes) for name, sizes in alike.items()}
+    return {key: max(size, usual[key.key]) or 1.0 for key, size in own.items()}
+
+
+def mean_size(tensor: torch.Tensor) -> float:
+    return float(tensor.detach().abs().nan_to_num(0, 0).mean().nan_to_num())
+
+
+def _terms(direction: dict[InputKey, torch.Tensor], gradients: Gradients) -> torch.Tensor:
+    """What each element adds to the slope."""
+    terms = [
+        (gradients[key].conj() * along).real.double().flatten()
+        for key, along in direction.items()
+        if key in gradients
     ]
-    joined = list(map(_joined, samples))
-    if sum(map(len, joined)) != sum(term.numel() for _, term in terms):
-        joined = [_joined([term for _, term in terms])]
-    return torch.stack(list(map(torch.sum, joined))), torch.stack(list(map(torch.norm, joined)))
+    return torch.cat([torch.zeros(0, dtype=torch.float64), *terms])
 
 
-def _joined(terms: list[torch.Tensor]) -> torch.Tensor:
-    return torch.cat([torch.zeros(0).double(), *(each.detach().real.flatten() for each in terms)])
+def _weighed(outputs: list[torch.Tensor], weights: list[torch.Tensor]) -> float:
+    if [each.shape for each in outputs] != [each.shape for each in weights]:
+        return np.nan
+    total = 0.0
+    for output, weight in zip(outputs, weights, strict=True):
+        # An infinite output, such as a masked log-probability, has no slope.
+        terms = weight.conj().to(torch.complex128) * output.masked_fill(output.isinf(), 0)
+        total += float(terms.real.sum())
+    return total
+
+
+def _widened(dtype: torch.dtype) -> torch.dtype:
+    return torch.promote_types(dtype, torch.float32)

@@ -1,134 +1,190 @@
-"""The plain Python loop over the samples, on the user's own objects, to judge the fleet by."""
+"""The plain Python loop over a call's samples, on the user's own objects, to judge the fleet by."""
 
 import contextlib
 import copy
 import pkgutil
-from collections import UserDict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+import time
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
-import numpy as np
 import torch
-from torch.nn.utils.rnn import PackedSequence
 
-from ...protocol import seeding, trees
-from ...protocol.leaves import ItemLeaf, ObjectLeaf, RowLeaf
-from ...protocol.plans import LOSS, RETURNED
-from ..inputs.batch.split import Batch
-from ..inputs.call import Options, draw_seed
-from ..inputs.code.capture import Capture
-from ..inputs.parts import Store
-from ..inputs.specs import CPU, dtype_for_fn, widened
+from ...protocol import seeding, torch_internals
+from ...protocol.plans import AUTOGRAD, LOSS, RETURNED, VJP
+from ..client.surroundings import set_aside_surroundings
+from ..inputs.call import Originals
+from ..inputs.handles import Handle
+from ..inputs.specs import widened
+from . import backward
+from .fleet_run import FleetRun, Gradients, Outputs
+from .samples import InputKey, Sample, flatten, map_tensors, unflatten
+from .stand_ins import Ancestor, Links, ancestors_among, replaced, standing_in
 from .state import State
 
-Outputs: TypeAlias = list[list[torch.Tensor]]  # each sample's, flattened
-Moves: TypeAlias = Sequence[tuple[torch.Tensor, torch.Tensor]]  # tensors, with new values
+Offsets: TypeAlias = Mapping[InputKey, torch.Tensor]  # to add to the samples' own inputs
 
 
-def map_tensors(value: Any, change: Callable[[Any], Any]) -> Any:
-    """A copy of the containers, with each tensor and array changed."""
-    if isinstance(value, (torch.Tensor, np.ndarray)):
-        return change(value)
-    if isinstance(value, PackedSequence):
-        return PackedSequence(change(value.data), *value[1:])
-    if isinstance(value, (dict, UserDict)):
-        mapped = copy.copy(value)
-        mapped.update({key: map_tensors(item, change) for key, item in value.items()})
-        return mapped
-    if type(value) in (list, tuple) or trees.fields_of(value):
-        return getattr(value, "_make", type(value))([map_tensors(item, change) for item in value])
-    return value
+@dataclass
+class LoopRun:
+    """What one pass of the loop gave."""
 
+    outputs: Outputs = field(default_factory=dict)
+    gradients: Gradients = field(default_factory=dict)
+    has_own_backward: bool = False  # a custom `autograd.Function` lies behind the outputs
+    changed: tuple[str, ...] = ()  # the paths of what it changed. That has been undone
+    seconds: float = 0.0  # in fn and its backward
 
-def flatten(output: Any) -> list[torch.Tensor]:
-    """The numbers in one sample's output, on the CPU."""
-    if isinstance(output, Mapping):
-        output = list(output.values())
-    if isinstance(output, (list, tuple)):
-        return [tensor for item in output for tensor in flatten(item)]
-    if output is None or isinstance(output, str):
-        return []
-    return [output.cpu() if isinstance(output, torch.Tensor) else torch.tensor(np.array(output))]
+    def add(self, gradients: Iterable[tuple[InputKey, torch.Tensor]]) -> None:
+        for key, gradient in gradients:
+            self.gradients[key] = gradient.detach().to_dense() + self.gradients.get(key, 0)
 
-
-@contextlib.contextmanager
-def on_the_cpu(tensors: Iterable[torch.Tensor]) -> Iterator[None]:
-    """Within it, wherever they are held, the tensors are what a worker gets: leaves on the CPU.
-
-    Each object takes another tensor's place. Setting its `data` would cut it off from DDP's hooks.
-    """
-
-    def swap(*pair: torch.Tensor) -> None:
-        # Its weak references would forbid the swap.
-        torch.clear_autocast_cache()
-        torch._C._swap_tensor_impl(*pair)
-
-    with contextlib.ExitStack() as stack:
-        if torch.get_default_device() != CPU:
-            stack.enter_context(CPU)
-        for tensor in tensors:
-            if tensor.requires_grad or not tensor.is_cpu or tensor.dtype != dtype_for_fn(tensor):
-                twin = widened(tensor.detach().to(CPU, copy=True))
-                swap(tensor, twin.requires_grad_(tensor.requires_grad))
-                stack.callback(swap, tensor, twin)
+    @contextlib.contextmanager
+    def timing(self) -> Iterator[None]:
+        began = time.perf_counter()
         yield
+        self.seconds += time.perf_counter() - began
+
+
+@dataclass(frozen=True)
+class _Pass:
+    """What the samples of one pass of the loop have in common."""
+
+    keywords: dict[str, Any]  # as fn gets them
+    weights: Outputs | None
+    offsets: Offsets
+    originals: dict[int, torch.Tensor]  # the user's tensors, by their stand-ins' ids
+    result: LoopRun
 
 
 class Loop:
-    """Runs fn here, giving each sample the seed and the form of inputs that a worker would."""
+    """Runs fn here, giving each sample the seed and the form of inputs that a worker would.
 
-    def __init__(
+    It remembers the user's objects as they are when it is made, and each pass puts them back so.
+    `handles` takes charge of the values that it builds for handles.
+    """
+
+    def __init__(self, run: FleetRun, indices: Sequence[int], handles: contextlib.ExitStack):
+        self._run, self._options, given = run, run.options, run.originals
+        with torch.inference_mode(False), torch.enable_grad():
+            self._samples = {index: Sample(given.batch, index) for index in indices}
+        roots = roots_of(given)
+        inputs = [*run.shared.values()]
+        for sample in self._samples.values():
+            for number, argument in enumerate(sample.arguments()):
+                roots[f"argument {number}[{sample.index}]"] = argument
+            inputs += sample.inputs.values()
+        tensors = [each for each in inputs if isinstance(each, torch.Tensor)]
+        self.state = State(roots, inputs)
+        self._ancestors = ancestors_among([each for each in tensors if each.requires_grad])
+        self.fn, self._vjp = _resolved(given.fn), _resolved(given.vjp)
+        self.keywords = {
+            name: handles.enter_context(self._opened(value))
+            for name, value in given.keywords.items()
+        }
+
+    def inputs(self, index: int) -> dict[InputKey, torch.Tensor]:
+        """That sample's own tensors that get a gradient."""
+        own = self._samples[index].inputs
+        return {key: tensor for key, tensor in own.items() if self._run.is_trainable(key)}
+
+    def run(
         self,
-        fn: Any,
-        options: Options,
-        batch: Sequence[Any],
-        keywords: dict[str, Any],
-        state: State,
-        store: Store,
-    ) -> None:
-        self._fn = pkgutil.resolve_name(fn) if isinstance(fn, str) else fn
-        self._options, self._batch, self._keywords = options, batch, keywords
-        self._state, self._store = state, store
-        self._latest = self.split([])
+        indices: Sequence[int] | None = None,
+        weights: Outputs | None = None,
+        offsets: Offsets | None = None,
+    ) -> LoopRun:
+        """Runs those samples in that order. With `weights`, each one's backward follows it."""
+        result = LoopRun()
+        with (
+            set_aside_surroundings(),
+            torch.set_grad_enabled(self._run.grad_enabled),
+            standing_in(self.state.tensors) as originals,
+        ):
+            try:
+                keywords = map_tensors(self.keywords, self._as_fn_sees)
+                current = _Pass(keywords, weights, offsets or {}, originals, result)
+                for index in self._samples if indices is None else indices:
+                    self._run_sample(self._samples[index], current)
+            finally:
+                result.changed = tuple(self.state.restore())
+        return result
 
-    def split(self, moves: Moves) -> tuple[Batch, Capture, int]:
-        """The samples, with the seed that a call would draw. The moves last until a `restore`."""
-        for tensor, value in moves:
-            tensor.data.copy_(value)
-        with seeding.restored():
-            capture = Capture(self._store)
-            batch = Batch(self._batch, self._options.batch_dims, capture, self._options.numpy)
-            return batch, capture, draw_seed()
+    def _run_sample(self, sample: Sample, current: _Pass) -> None:
+        options, result, links = self._options, current.result, Links()
+        inputs = sample.inputs | self._run.shared
+        leaves = {key: tensor for key, tensor in inputs.items() if self._run.is_trainable(key)}
+        counter = backward.GradCounter(leaves, current.originals)
+        with self._arguments(sample, current, links) as arguments, result.timing():
+            seeding.seed(self._run.seed, sample.index, 0)
+            returned = self.fn(*arguments, **current.keywords)
+        output, gradient = returned if options.source == RETURNED else (returned, None)
+        output = output[0] if options.has_aux else output
+        tree, tensors = flatten(output, self._run.call.number_dtype)
+        if options.kind == LOSS:
+            tensors = [tensors[0].reshape(())]
+        result.outputs[sample.index] = [tensor.detach().clone() for tensor in tensors]
+        if current.weights is None:
+            return
+        weights, links.are_followed = current.weights[sample.index], False
+        if not self._run.has_gradients_of(len(self._samples)):
+            seeding.seed(self._run.seed, sample.index, 1)
+        if options.source == AUTOGRAD:
+            result.add(counter.take())
+            graph = backward.Graph(tensors)
+            result.has_own_backward |= graph.has_own_backward
+            with result.timing():
+                graph.backward(weights, list(leaves.values()))
+            result.add(counter.take())
+            return
+        if options.source == VJP:
+            grad_output = unflatten(tree, [self._as_fn_sees(each.clone()) for each in weights])
+            with self._arguments(sample, current, links) as arguments, result.timing():
+                gradient = self._vjp(grad_output, output, *arguments, **current.keywords)
+        keys = {id(tensor): key for key, tensor in leaves.items()}
+        pairs = backward.written(sample.arguments(), options.argnums, gradient)
+        result.add((keys[id(tensor)], each) for tensor, each in pairs)
 
-    def run(self, backwards: bool = False, moves: Moves = (), afresh: bool = True) -> Outputs:
-        """The outputs are in sample order, whatever the order of running."""
-        if afresh:
-            self._state.restore()
-            self._latest = self.split(moves)
-        batch, capture, seed = self._latest
-        outputs: Outputs = [[] for _ in range(batch.count)]
-        keywords = map_tensors(self._keywords, self._as_fn_sees)
-        # Indexing would give each sample's backward the whole batch's size.
-        rows = {key: list(each) for key, each in batch.rows.items()}
-        wrappings = (self._options.source == RETURNED) + self._options.has_aux
+    @contextlib.contextmanager
+    def _arguments(self, sample: Sample, current: _Pass, links: Links) -> Iterator[list[Any]]:
+        """Copies that fn may write into. A tensor inside an object changes in its place instead."""
+        offsets, originals = current.offsets, current.originals
+        moves = {id(value): offsets[key] for key, value in sample.inputs.items() if key in offsets}
+        loose: dict[int, Any] = {}
+        sample.arguments(lambda value: loose.setdefault(id(value), value))
+        inputs = {id(each): each for each in (*sample.inputs.values(), *self._run.shared.values())}
+        copies: dict[int, Any] = {}
 
-        def leaf(leaf: RowLeaf | ItemLeaf | ObjectLeaf) -> Any:
-            if isinstance(leaf, ObjectLeaf):
-                return capture._objects[leaf.position]
-            column = rows[leaf.key] if isinstance(leaf, RowLeaf) else batch._lists[leaf.position][1]
-            return map_tensors(column[index], lambda each: _own(self._as_fn_sees(each)))
+        def seen(value: Any) -> Any:
+            """What fn gets for that input."""
+            if id(value) in copies:
+                return copies[id(value)]
+            made = _moved(value, moves[id(value)]) if id(value) in moves else value
+            ancestors = [
+                Ancestor(originals[id(each)], seen(each))
+                for each in self._ancestors.get(id(value), ())
+                if id(each) in inputs
+            ]
+            if ancestors and torch.is_grad_enabled():
+                made = links.copy(made, originals[id(value)], ancestors)
+            elif id(value) in loose:
+                made = made.clone() if isinstance(made, torch.Tensor) else copy.copy(made)
+            copies[id(value)] = made
+            return made
 
-        with seeding.restored(), torch.autocast("cpu", enabled=False):
-            for index in range(batch.count)[:: -1 if backwards else 1]:
-                arguments = [trees.fill(tree, leaf) for tree in batch.arguments]
-                seeding.seed(seed, index, 0)
-                output = self._fn(*arguments, **keywords)
-                for _ in range(wrappings):
-                    output = output[0]
-                outputs[index] = flatten(output)
-                if self._options.kind == LOSS:
-                    outputs[index] = [outputs[index][0].reshape(())]
-        return outputs
+        def argument(value: Any) -> Any:
+            made = seen(value)
+            if self._options.source != AUTOGRAD and isinstance(made, torch.Tensor):
+                made = made.detach()
+            return self._as_fn_sees(made)
+
+        arguments = sample.arguments(argument)
+        held = [(value, seen(value)) for key, value in inputs.items() if key not in loose]
+        with contextlib.ExitStack() as stack:
+            for value, made in held:
+                if made is not value:
+                    stack.enter_context(replaced(value, made))
+            yield arguments
 
     def _as_fn_sees(self, value: Any) -> Any:
         if not isinstance(value, torch.Tensor):
@@ -136,7 +192,26 @@ class Loop:
         value = widened(value).cpu()
         return value.numpy(force=True) if self._options.numpy else value
 
+    def _opened(self, value: Any) -> contextlib.AbstractContextManager[Any]:
+        if not isinstance(value, Handle):
+            return contextlib.nullcontext(value)
+        # It loads the workers' code, which takes longer than most audits.
+        from ..client import inline
 
-def _own(value: Any) -> Any:
-    """fn may write into its inputs."""
-    return value.clone() if isinstance(value, torch.Tensor) else copy.copy(value)
+        return inline.opened(value, self._options.numpy)
+
+
+def roots_of(originals: Originals) -> dict[str, Any]:
+    """What all samples can reach, by the names that a report gives it."""
+    cache = torch_internals.parametrize_cache()
+    return {**originals.keywords, "fn": originals.fn, "grad": originals.vjp, "parametrize": cache}
+
+
+def _resolved(function: Any) -> Any:
+    return pkgutil.resolve_name(function) if isinstance(function, str) else function
+
+
+def _moved(value: Any, offset: torch.Tensor) -> Any:
+    if isinstance(value, torch.Tensor):
+        return value + offset.to(value.dtype)
+    return value + offset.numpy().astype(value.dtype)

@@ -1,57 +1,53 @@
-"""How closely two runs agree, and the random weights that turn outputs into one gradient."""
+"""How closely two tensors agree, and how closely rounding lets them."""
 
 from collections.abc import Iterable
-from typing import Any
 
 import torch
 
 from ...protocol.tensors import is_inexact
 from ..inputs.specs import HALVES
-from .loop import Outputs
 
 
-def eps_of(tensors: Iterable[torch.Tensor]) -> float:
+def eps_of(dtypes: Iterable[torch.dtype]) -> float:
     """The precision of the coarsest among them."""
-    floating = filter(is_inexact, tensors)
-    return max((torch.finfo(each.dtype).eps for each in floating), default=2.0**-52)
+    inexact = (dtype for dtype in dtypes if dtype.is_floating_point or dtype.is_complex)
+    return max((torch.finfo(dtype).eps for dtype in inexact), default=2.0**-52)
 
 
-def tolerance_for(tensors: list[torch.Tensor]) -> float:
-    """Half types are computed in float32, so they are rounded only once or twice."""
-    halves = [each for each in tensors if each.dtype in HALVES]
-    return 4 * eps_of(halves) if halves else float(eps_of(tensors) ** 0.5)
+def tolerance_for(dtypes: list[torch.dtype]) -> float:
+    """Half of the digits. Half types are computed in float32, so they are rounded once or twice."""
+    halves = [dtype for dtype in dtypes if dtype in HALVES]
+    return 4 * eps_of(halves) if halves else float(eps_of(dtypes) ** 0.5)
 
 
 def largest(tensor: torch.Tensor) -> float:
-    return float(tensor.detach().abs().nan_to_num(0, 0).max()) if tensor.numel() else 0.0
+    """The size of its largest finite number."""
+    if not tensor.numel() or tensor.dtype is torch.bool:
+        return float(tensor.any())
+    return float(tensor.detach().abs().nan_to_num(0, 0).max())
 
 
 def difference(found: torch.Tensor, expected: torch.Tensor, floor: float = 0.0) -> float:
     """Relative to the largest finite value, or to `floor`. It is 1 if they cannot be compared."""
-    if found.shape != expected.shape or not torch.equal(_kinds(found), _kinds(expected)):
+    if found.shape != expected.shape:
         return 1.0
     wide = torch.complex128 if found.is_complex() or expected.is_complex() else torch.float64
     found, expected = found.to(wide), expected.to(wide)
+    if torch.equal(found, expected):
+        return 0.0
+    if not torch.equal(_non_finite(found), _non_finite(expected)):
+        return 1.0
     return largest(found - expected) / (max(largest(expected), largest(found), floor) or 1.0)
 
 
-def _kinds(tensor: torch.Tensor) -> torch.Tensor:
-    return torch.stack([tensor.isnan(), tensor.isinf()])
+def _non_finite(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.stack([tensor.isnan(), tensor.isinf(), tensor.real.isneginf()])
 
 
 def random_like(tensor: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
+    """Normal draws on the CPU; zeros for a dtype that has no gradient."""
     if not is_inexact(tensor):
-        return torch.zeros_like(tensor)
+        return torch.zeros_like(tensor, device="cpu")
     drawn = torch.randn(tensor.shape, generator=generator, dtype=tensor.dtype, device="cpu")
     # A weight near zero would hide its sample.
-    return (drawn if tensor.numel() > 1 else drawn.abs() + 0.5).to(tensor)
-
-
-def weighed(outputs: Outputs, weights: Outputs) -> torch.Tensor:
-    """For each sample, one number that depends on all of its output."""
-
-    def of_sample(*pair: list[torch.Tensor]) -> Any:
-        terms = ((w.conj() * value).real.double().sum() for value, w in zip(*pair, strict=True))
-        return sum(terms, torch.zeros((), dtype=torch.float64))
-
-    return torch.stack(list(map(of_sample, outputs, weights)))
+    return drawn if tensor.numel() > 1 else (drawn.abs() + 0.5).to(drawn)

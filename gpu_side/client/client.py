@@ -99,13 +99,24 @@ class Client:
 
     def run(self, request: Request) -> None:
         """Starts it, and waits for it to succeed."""
+        self._run_to_its_end(request)
+        self.conclude(request)
+
+    def try_run(self, request: Request) -> bool:
+        """As `run`, but the user hears nothing of it. Returns whether every sample succeeded."""
+        self._run_to_its_end(request)
+        if request.ending.error or request.skipped:
+            return False
+        _join_pieces(request)
+        return True
+
+    def _run_to_its_end(self, request: Request) -> None:
         try:
             self._start(request)
             self.wait(request, None)
         except BaseException:
             self.cancel(request)
             raise
-        self.conclude(request)
 
     def wait(self, request: Request, timeout: float | None) -> None:
         # Even if it has ended: its results lie in memory that the parent uses again.
@@ -132,8 +143,7 @@ class Client:
         if error := request.ending.error:
             # The request holds its error, and a raised one would hold the request.
             raise _with_sample(copy.copy(error), request) from error.__cause__
-        if request.exchange.plan.request.pieces > 1:
-            request.exchange.results.join_pieces(list(request.skipped))
+        _join_pieces(request)
         if request.skipped:
             self._report_skipped(request)
         if request.call.options.vectorize:
@@ -162,8 +172,7 @@ class Client:
     def _report_skipped(self, request: Request) -> None:
         indices, count = sorted(request.skipped), request.call.count
         first, options = request.skipped[indices[0]], request.call.options
-        omitted = request.first.skipped if request.first else ()
-        none_is_left = len(indices) + len(omitted) == count and request.offset is None
+        none_is_left = len(indices) + len(request.omitted) == count and request.offset is None
         if none_is_left and options.default is NO_DEFAULT:
             text = f"every sample failed, so none is left. The first: {first}"
             raise _with_sample(type(first)(text, first.index), request)
@@ -185,6 +194,11 @@ class Client:
             user_warnings.warn(f"every sample failed, so this call has only defaults. It {text}")
         else:
             request.history.warned.warn_ever_less(f"skipped at order {request.purpose.order}", text)
+
+
+def _join_pieces(request: Request) -> None:
+    if request.exchange.plan.request.pieces > 1:
+        request.exchange.results.join_pieces([*request.skipped, *request.omitted])
 
 
 def _with_sample(error: BaseException, request: Request) -> BaseException:

@@ -17,7 +17,7 @@ from ...loss_workers.evaluate.loading.session import Session
 from ...loss_workers.node.chunks import Memory
 from ...loss_workers.node.service import Service
 from ...loss_workers.processes.scratch_folders import new_folder_name
-from ...protocol import seeding, tickets, torch_internals
+from ...protocol import tickets
 from ...protocol.machine import system
 from ...protocol.machine.memory import NODE, Arena
 from ...protocol.messages import Cancel, ChunkMessage, Drop, Message, Reply, Roster
@@ -29,6 +29,7 @@ from .dispatcher import Dispatcher
 from .links.transport import Event, Heard
 from .reports.statistics import Statistics
 from .request import Request
+from .surroundings import set_aside_surroundings
 
 _WORKER = 1
 # Samples use the process's generators and modules, whichever fleet they belong to.
@@ -201,15 +202,7 @@ def _like_a_worker(process: Process, threads: int) -> Iterator[None]:
     """Sets aside what the trainer has switched on around the call, and restores it after."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(process.settings.in_trainer())
-        stack.enter_context(seeding.restored())
-        stack.enter_context(torch.inference_mode(False))
-        stack.enter_context(torch.autocast("cpu", enabled=False))
-        # Such as checkpointing's, which would throw away what fn's own graph saves.
-        while hooks := torch_internals.top_saved_tensors_hooks(False):
-            torch_internals.pop_saved_tensors_hooks()
-            stack.callback(torch_internals.push_saved_tensors_hooks, *hooks)
-        if torch.get_default_device().type != "cpu":
-            stack.enter_context(torch.device("cpu"))
+        stack.enter_context(set_aside_surroundings())
         if torch.get_num_threads() != threads:
             stack.callback(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(threads)

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from ...protocol.errors import SampleError
 from ...protocol.plans import AUTOGRAD, COMPARE, FINITE, LOSS, SPSA, TOGETHER, VJP, Mode
@@ -52,6 +52,7 @@ class Request:
         self.last = history.last_request(purpose.order, bool(call.trainable), bool(grouping.how))
         self.began, self.ending = time.monotonic(), Ending()
         self.skipped: dict[int, SampleError] = {}  # by sample, once it has ended
+        self.omitted: Collection[int] = first.skipped if first else ()  # samples that do not run
 
     @classmethod
     def forward(
@@ -74,6 +75,20 @@ class Request:
         grouping = Grouping(TOGETHER, self.grouping.size) if self.grouping.how else _ONE_BY_ONE
         call, history = self.call, self.history
         return Request(call, history, self.seed, snapshots, wanted, purpose, grouping, self)
+
+    def for_one_sample(
+        self, index: int, cotangents: Snapshot | None = None, wanted: Sequence[TensorSpec] = ()
+    ) -> "Request":
+        """One sample of this forward pass again; with `cotangents`, its derivative.
+
+        The new request uses no graph of this one, and the call's history learns nothing from it.
+        """
+        snapshots, purpose = [*self.snapshots], _VALUE
+        if cotangents:
+            snapshots, purpose = [*snapshots, cotangents], Purpose(Mode.DERIVATIVE, 1, keep=False)
+        request = Request(self.call, History(), self.seed, snapshots, wanted, purpose, _ONE_BY_ONE)
+        request.omitted = [other for other in range(self.call.count) if other != index]
+        return request
 
     @property
     def is_prepared(self) -> bool:
@@ -109,7 +124,7 @@ class Request:
             pool,
             group_size=self.grouping.size,
             forward=first.exchange if first else None,
-            omitted=first.skipped if first else (),
+            omitted=self.omitted,
         )
         if not first:
             self.history.hold_parts(call, self.snapshots[0].bundles)

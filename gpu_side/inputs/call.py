@@ -2,7 +2,7 @@
 
 import enum
 import functools
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -21,6 +21,7 @@ from .batch.items import Description
 from .batch.split import Batch
 from .code import contexts
 from .code.capture import Capture
+from .handles import Handle
 from .parts import Part, Store
 from .snapshot import Snapshot
 from .specs import CPU, HALVES, ROWS, SHARED, TensorSpec, as_sent, requires_grad, spec_of
@@ -64,6 +65,7 @@ class Options:
     vectorize: bool = False
     has_aux: bool = False
     check_finite: bool = False
+    audit: bool = False
     default: Any = field(default=NO_DEFAULT, compare=False)  # the result of a skipped sample
     # What the builder was given. Saved models hold these.
     arguments: dict[str, Any] = field(default_factory=dict, compare=False)
@@ -106,6 +108,12 @@ class Originals(NamedTuple):
 
     values: list[Any]  # one for each of the call's specs
     modules: list[torch.nn.Module]
+    # For the plain loop of `check` and the audit.
+    fn: Any
+    vjp: Any
+    keywords: dict[str, Any]  # with those that a partial had bound
+    batch: Batch
+    handles: Collection[Handle]
 
 
 def draw_seed() -> int:
@@ -201,7 +209,9 @@ def take_apart(
         once.warn(topic, doubt)
     if capture.generator:
         differences.of_generator(*capture.generator, once)
-    return call, Originals(values, capture.modules)
+    return call, Originals(
+        values, capture.modules, fn, vjp, shared, batch, capture.handles.values()
+    )
 
 
 def _describe_keywords(

@@ -40,4 +40,5 @@ def make_handle(store: Store, value: Any, factory: bool, initializer: bool = Fal
     )
     inner = [part for handle in capture.handles.values() for part in handle.parts]
     needs = [*snapshot.bundles, *inner, *filter(None, [program])]
-    return Handle(store, [store.unique(constant), *needs], [] if initializer else capture.classes)
+    classes = [] if initializer else capture.classes
+    return Handle(store, [store.unique(constant), *needs], classes, is_per_worker=factory)

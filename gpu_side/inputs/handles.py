@@ -11,8 +11,10 @@ class Handle:
     The workers let go of the value when the handle is dropped or closed, and no call needs it.
     """
 
-    def __init__(self, store: Store, parts: list[Part], classes: list[type]) -> None:
-        self.store = store
+    def __init__(
+        self, store: Store, parts: list[Part], classes: list[type], is_per_worker: bool
+    ) -> None:
+        self.store, self.is_per_worker = store, is_per_worker
         self.parts = parts  # its own, then those that it needs
         self.classes = classes
 

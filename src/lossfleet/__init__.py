@@ -26,7 +26,7 @@ from .protocol.errors import (
 )
 
 if TYPE_CHECKING:
-    from .gpu_side.check.comparison import check
+    from .gpu_side.check.checker import check
     from .gpu_side.connect import connect
     from .gpu_side.fleet import Fleet
     from .gpu_side.on_ray import launch_on_ray
@@ -55,7 +55,7 @@ _HOMES = {
     "Fleet": "fleet",
     "Pending": "pending",
     "SPSA": "options",
-    "check": "check.comparison",
+    "check": "check.checker",
     "connect": "connect",
     "launch_on_ray": "on_ray",
 }

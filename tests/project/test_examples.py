@@ -1,6 +1,7 @@
 """Every example gives the plain loop's gradients through a fleet, and learns its task."""
 
 import copy
+import functools
 import itertools
 import random
 
@@ -23,9 +24,14 @@ from torch.testing import assert_close
 
 import lossfleet
 
+pytestmark = pytest.mark.filterwarnings("error:the fleet differs", "ignore:audit=True does nothing")
+
 
 @pytest.fixture
-def fleet(local):
+def fleet(local, monkeypatch):
+    """It audits every loss and layer, so each test also shows that the audit stays quiet."""
+    for name in ("loss", "layer"):
+        monkeypatch.setattr(local, name, functools.partial(getattr(local, name), audit=True))
     return local
 
 

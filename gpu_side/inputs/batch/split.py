@@ -3,7 +3,7 @@
 import collections
 import math
 import operator
-from collections.abc import Iterable, Iterator, Sequence, Sized
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ import torch
 from torch.nn.utils.rnn import PackedSequence
 
 from ....protocol import trees
-from ....protocol.leaves import ItemLeaf, KeyedLeaf, RowLeaf
+from ....protocol.leaves import ItemLeaf, KeyedLeaf, ObjectLeaf, RowLeaf
 from ....protocol.tensors import dtype_name
 from ....protocol.trees import DictNode, NamedTupleNode, Tree
 from .. import staging
@@ -48,7 +48,7 @@ class Batch:
         self.items: list[Description] = []  # one for each sample, if there are lists
         self.shape: tuple[int, ...] = ()
         self._dimensions, self._capture, self._numpy = dimensions, capture, numpy
-        self._lists: list[tuple[str, Sequence[Any]]] = []
+        self.lists: list[tuple[str, Sequence[Any]]] = []  # each with its name
         self._first = ""
         # Fields that default_collate may have made, each with the samples that it would then have.
         self._collated: dict[str, int] = {}
@@ -61,7 +61,7 @@ class Batch:
         self.count = math.prod(self.shape)
         row_bytes = sum(map(_nbytes, self.rows.values())) // max(1, self.count)
         _check_size(row_bytes, "each sample")
-        if self._lists:
+        if self.lists:
             self._describe_items(row_bytes)
 
     def doubts(self) -> dict[str, str]:
@@ -69,7 +69,7 @@ class Batch:
         if not self._collated:
             return {}
         lengths = set(self._collated.values())
-        if len(self._collated) < len(self.rows) + len(self._lists):
+        if len(self._collated) < len(self.rows) + len(self.lists):
             lengths.add(self.count)
         return {
             name: f"{name} is a list, so each sample gets one of its items. {_COLLATED}. If it is "
@@ -91,6 +91,24 @@ class Batch:
         for number, key in self.keys(index):
             found[key].append(number)
         return found
+
+    def arguments_of(
+        self, index: int, row: Callable[[str], Any], item: Callable[[Any], Any]
+    ) -> list[Any]:
+        """A sample's arguments in this process.
+
+        `row` gives its slice of the rows with that key, and `item` what stands for a list's item.
+        """
+
+        def value_of(leaf: RowLeaf | ItemLeaf | ObjectLeaf) -> Any:
+            if isinstance(leaf, RowLeaf):
+                return row(leaf.key)
+            if isinstance(leaf, ItemLeaf):
+                _, items = self.lists[leaf.position]
+                return item(items[index])
+            return self._capture._objects[leaf.position]
+
+        return [trees.fill(tree, value_of) for tree in self.arguments]
 
     def _split(self, value: Any, name: str, depth: int) -> Tree:
         if isinstance(value, (torch.Tensor, np.ndarray)):
@@ -162,8 +180,8 @@ class Batch:
             _check_count(math.prod(shape), name)
             items = [inner for item in items for inner in item]
         self._agree(tuple(shape), name)
-        self._lists.append((name, items))
-        return ItemLeaf(len(self._lists) - 1)
+        self.lists.append((name, items))
+        return ItemLeaf(len(self.lists) - 1)
 
     def _agree(self, shape: tuple[int, ...], name: str) -> None:
         if not self._first:
@@ -178,8 +196,8 @@ class Batch:
             raise ValueError(f"{name} has {ours} samples but {self._first} has {first}. {advice}")
 
     def _describe_items(self, row_bytes: int) -> None:
-        names = [name for name, _ in self._lists]
-        samples = list(zip(*(items for _, items in self._lists), strict=True))
+        names = [name for name, _ in self.lists]
+        samples = list(zip(*(items for _, items in self.lists), strict=True))
         modules = ModuleHolders(alone=self.count == 1)
 
         def describe(index: int) -> tuple[Description, dict[str, Any]]:
