@@ -27,6 +27,7 @@ SUITES = (
     "growth",
     "micro_batches",
     "audit",
+    "perturbed",
 )
 OPTIONAL = {"joblib": "joblib", "ray": "ray", "dask": "distributed"}
 THREAD_LIMITS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "NUMBA_NUM_THREADS")

@@ -24,7 +24,7 @@ from .compiler import opaque
 from .inputs.call import NO_DEFAULT
 from .inputs.constants import make_handle
 from .inputs.handles import Handle
-from .options import SPSA, FiniteDifferences, check_count, check_function, choose
+from .options import SPSA, FiniteDifferences, Perturbed, check_count, check_function, choose
 
 Function = Callable[..., Any] | str
 Model = TypeVar("Model", bound=torch.nn.Module)
@@ -103,7 +103,7 @@ class Fleet:
         fn: Function,
         *,
         reduction: str = "mean",
-        grad: str | FiniteDifferences | SPSA = "autograd",
+        grad: str | FiniteDifferences | SPSA | Perturbed = "autograd",
         argnums: int | tuple[int, ...] = 0,
         numpy: bool = False,
         timeout: float | None = None,
@@ -123,7 +123,7 @@ class Fleet:
             fn: returns one sample's loss. A callable, or ``"package.module:name"``.
             reduction: ``"mean"``, ``"sum"``, or ``"none"`` for one value a sample.
             grad: ``"autograd"``; ``"returned"`` if ``fn`` returns ``(value, gradient)``; or
-                :class:`FiniteDifferences` or :class:`SPSA`.
+                :class:`FiniteDifferences`, :class:`SPSA` or :class:`Perturbed`.
             argnums: the positional arguments that get gradients, unless ``grad="autograd"``.
             numpy: give ``fn`` NumPy arrays in place of tensors.
             timeout: seconds for one sample.
@@ -158,7 +158,7 @@ class Fleet:
         *,
         batch_dims: int = 1,
         stack: bool = True,
-        grad: Function | FiniteDifferences | SPSA = "autograd",
+        grad: Function | FiniteDifferences | SPSA | Perturbed = "autograd",
         argnums: int | tuple[int, ...] = 0,
         numpy: bool = False,
         timeout: float | None = None,

@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from ..protocol.plans import AUTOGRAD, FINITE, IMPORT_NAME, LAYER, LOSS, RETURNED, VJP
+from ..protocol.plans import AUTOGRAD, FINITE, IMPORT_NAME, LAYER, LOSS, PERTURBED, RETURNED, VJP
 from ..protocol.plans import SPSA as BY_SPSA
 from .autograd.defaults import check_default
 from .inputs.call import NO_DEFAULT, Options
@@ -98,6 +98,39 @@ class SPSA:
         check_count("draws", self.draws, 1)
 
 
+@dataclass(frozen=True)
+class Perturbed:
+    """Smooths a discrete solver, whose true gradient is zero, by noise on its inputs.
+
+    The result is the mean of ``fn`` over ``draws`` noisy copies of the ``argnums`` inputs, under
+    ``no_grad`` too. The gradient is an unbiased estimate of that of ``fn``'s expected value. The
+    draws spread over all workers, and backward solves nothing again.
+
+    Args:
+        sigma: the deviation of the normal noise. It must be enough to change the solver's choice
+            now and then.
+        draws: how many copies of each sample are solved.
+
+    Example::
+
+        >>> choose = fleet.layer(lambda x: x == x.max(), grad=lossfleet.Perturbed(1.0, draws=64))
+        >>> scores = torch.zeros(1, 3, requires_grad=True)
+        >>> choose(scores)[0, 0].backward()
+        >>> scores.grad.argmax().item()
+        0
+    """
+
+    sigma: float
+    draws: int = 16
+
+    def __post_init__(self) -> None:
+        if isinstance(self.sigma, bool) or not isinstance(self.sigma, numbers.Real):
+            raise TypeError(f"sigma must be a number, not {self.sigma!r}.")
+        if not 0 < float(self.sigma) < math.inf:
+            raise ValueError(f"sigma must be a finite number above 0, not {self.sigma}.")
+        check_count("draws", self.draws, 1)
+
+
 def choose(
     kind: str,
     numpy: bool,
@@ -137,6 +170,10 @@ def choose(
 def _source(kind: str, grad: Any, numpy: bool) -> dict[str, Any]:
     if isinstance(grad, type) and issubclass(grad, (FiniteDifferences, SPSA)):
         raise TypeError(f"pass an instance: grad={grad.__name__}().")
+    if grad is Perturbed:
+        raise TypeError("pass an instance: grad=Perturbed(sigma).")
+    if isinstance(grad, Perturbed):
+        return {"source": PERTURBED, "sigma": float(grad.sigma), "draws": int(grad.draws)}
     if isinstance(grad, FiniteDifferences):
         return {"source": FINITE, "eps": check_positive("eps", grad.eps)}
     if isinstance(grad, SPSA):
@@ -146,7 +183,7 @@ def _source(kind: str, grad: Any, numpy: bool) -> dict[str, Any]:
     if kind == LOSS and grad == RETURNED:
         return {"source": RETURNED}
     written = 'grad="returned"' if kind == LOSS else "a vjp function as grad"
-    others = f"{written}, grad=FiniteDifferences() or grad=SPSA()"
+    others = f"{written}, grad=FiniteDifferences(), grad=SPSA() or grad=Perturbed(sigma)"
     if grad != AUTOGRAD:
         raise ValueError(f'a {kind} takes grad="autograd", {others}; not {grad!r}.')
     if numpy:
@@ -170,4 +207,4 @@ def _check_choice(name: str, value: Any, choices: tuple[str, ...]) -> None:
         raise ValueError(f"{name} must be {' or '.join(map(repr, choices))} here, not {value!r}.")
 
 
-FiniteDifferences.__module__ = SPSA.__module__ = "lossfleet"
+FiniteDifferences.__module__ = SPSA.__module__ = Perturbed.__module__ = "lossfleet"

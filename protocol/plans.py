@@ -22,6 +22,7 @@ from .trees import Tree
 # The kinds of call, and the sources of gradients.
 LOSS, LAYER, TASK = "loss", "layer", "task"
 AUTOGRAD, RETURNED, VJP, FINITE, SPSA = "autograd", "returned", "vjp", "finite", "spsa"
+PERTURBED = "perturbed"
 
 IMPORT_NAME = r"\w+(\.\w+)*:\w+(\.\w+)*"
 VALUE = "o0"  # the key of a loss's only output
@@ -35,6 +36,11 @@ GROUP_BYTES = 128 << 20  # what the tensors of samples that run together should 
 
 def cotangent_key(order: int, key: str) -> str:
     return f"{order}:{key}"
+
+
+def noise_key(key: str) -> str:
+    """That of the noise which `Perturbed` adds to a tensor. It has one row for each draw."""
+    return f"z{key}"
 
 
 class Form(NamedTuple):

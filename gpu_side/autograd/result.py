@@ -15,8 +15,8 @@ from ..client.history import History
 from ..client.request import Request
 from ..inputs import differences, user_warnings
 from ..inputs.call import Call, Originals
-from ..inputs.specs import TensorSpec
-from . import buffers
+from ..inputs.specs import CPU, TensorSpec
+from . import buffers, estimates
 from .defaults import with_zero_gradients
 from .function import attach
 from .outputs import Outputs, outputs_of
@@ -34,7 +34,7 @@ class Forward(NamedTuple):
 
     def request(self, seed: int, offset: int | None = None) -> Request:
         """Copies the values as they are now."""
-        inputs = self.call.snapshot(self.values)
+        inputs = self.call.snapshot(self.values, seed)
         return Request.forward(self.call, self.history, seed, inputs, offset)
 
     def result(self, request: Request, inputs: Sequence[torch.Tensor]) -> Any:
@@ -124,6 +124,9 @@ class Forward(NamedTuple):
             used = {at: spec for at, spec in specs if spec.key not in unreached}
         if call.trainable and not used and any(map(is_inexact, outputs.tensors)):
             _warn_that_nothing_trains(call)
+        elif call.coordinates and request.gradients and estimates.is_first_estimate(request):
+            on_the_cpu = [spec._replace(device=CPU) for spec in request.gradients]
+            estimates.warn_if_all_zero(request, results.tensors(on_the_cpu))
         return outputs, used
 
 

@@ -15,6 +15,7 @@ from ..inputs import staging
 from ..inputs.batch.items import Description
 from ..inputs.snapshot import Snapshot
 from ..inputs.specs import CPU, ROWS, TensorSpec, spec_of, widened
+from . import estimates
 from .outputs import layer_array
 from .reruns import compare_reruns
 
@@ -47,7 +48,7 @@ class Stage(NamedTuple):
                 f"the gradient of {call.name} was written by hand or estimated, so it cannot "
                 'be differentiated again. A second derivative needs grad="autograd".'
             )
-        outputs = filter(None, map(self.outputs.__getitem__, weighed))
+        outputs = list(filter(None, map(self.outputs.__getitem__, weighed)))
         keyed = [
             spec_of(cotangent_key(order, spec.key), spec.owner, weight)
             for spec, weight in zip(outputs, weights, strict=True)
@@ -57,12 +58,23 @@ class Stage(NamedTuple):
         following = Stage(client, first, [*self.inputs, *keyed], self.inputs, cotangents)
         if is_stored:
             return following, self._weigh_stored(weights[0])
+        gradients: Tensors
+        if call.noise:
+            gradients = estimates.perturbed_gradients(first, self.inputs, outputs, weights)
+        else:
+            gradients = self._from_the_workers(cotangents, keep)
+        if estimates.is_first_estimate(first) and any(weight.any() for weight in weights):
+            estimates.warn_if_all_zero(first, gradients)
+        return following, gradients
+
+    def _from_the_workers(self, cotangents: Sequence[Snapshot], keep: bool) -> Tensors:
+        client, first = self.client, self.first
         client.check_open()
         request = first.derivative(cotangents, list(filter(None, self.inputs)), keep)
         client.run(request)
         if request.exchange.results.redone:
             compare_reruns(first, request.exchange.results)
-        return following, request.exchange.results.tensors(self.inputs)
+        return request.exchange.results.tensors(self.inputs)
 
     def _snapshot(self, specs: list[TensorSpec], cotangents: Sequence[torch.Tensor]) -> Snapshot:
         """Of the cotangents; and for a vjp, of the outputs, so that any worker can run it."""

@@ -6,7 +6,7 @@ from typing import Any
 
 from ...protocol import seeding
 from ..client.history import History
-from ..inputs.call import Options, draw_seed
+from ..inputs.call import NO_DEFAULT, Options, draw_seed
 from .fleet_run import FleetRun
 from .state import State
 
@@ -24,7 +24,7 @@ class Caller:
     def options(self) -> Options:
         """The user's, but a sample that fails raises."""
         options: Options = self.x.options
-        return dataclasses.replace(options, skip=False, audit=False)
+        return dataclasses.replace(options, skip=False, default=NO_DEFAULT, audit=False)
 
     def submit(
         self, options: Options | None = None, history: History | None = None

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 
 import torch
 
-from ...protocol.plans import AUTOGRAD, LOSS, RETURNED, VJP
+from ...protocol.plans import AUTOGRAD, LOSS, PERTURBED, RETURNED, VJP
 from .fleet_run import FleetRun, Gradients, Outputs
 from .loop import LoopRun
 from .samples import InputKey
 from .tolerances import difference, largest, random_like, tolerance_for
 
 # The sources whose gradients the loop computes too.
-LOOPED_SOURCES = (AUTOGRAD, RETURNED, VJP)
+LOOPED_SOURCES = (AUTOGRAD, RETURNED, VJP, PERTURBED)
 # A number that is zero but for rounding is judged by this share of the others' size.
 _FLOOR = 1e-2
 

@@ -9,14 +9,14 @@ import warnings
 import torch
 
 from ...protocol.errors import SampleError
-from ...protocol.plans import SPSA
+from ...protocol.plans import PERTURBED, SPSA
 from .caller import Caller
 from .finite_differences import Line, Verdict, mean_size
 from .fleet_run import Gradients, Outputs
 from .loop import Loop
 from .report import Agreement
 
-RANDOM_SOURCES = (SPSA,)
+RANDOM_SOURCES = (SPSA, PERTURBED)
 _ESTIMATES = 4  # One pair's cosine is itself too noisy to advise by.
 _GOOD_COSINE = 0.9
 _CLOSE = 0.01  # an error of `FiniteDifferences` that needs no advice

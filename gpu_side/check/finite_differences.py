@@ -18,7 +18,7 @@ from ...protocol.codec import Array
 from .fleet_run import Gradients, Outputs
 from .loop import Loop
 from .samples import InputKey
-from .tolerances import eps_of, random_like
+from .tolerances import eps_of, random_like, weighed
 
 _LINES = 3  # for each sample
 # Times the cube root of the precision. Kinks spoil a long step, and rounding a short one.
@@ -146,7 +146,7 @@ class _Meter:
             if len(lines) == 1:
                 return [np.nan]
             return [value for line in lines for value in self._values([line], step)]
-        return [_weighed(outputs[line.sample], self._weights[line.sample]) for line in lines]
+        return [weighed(outputs[line.sample], self._weights[line.sample]) for line in lines]
 
 
 def _judge_by_fits(line: Line, tolerance: float) -> None:
@@ -233,17 +233,6 @@ def _terms(direction: dict[InputKey, torch.Tensor], gradients: Gradients) -> tor
         if key in gradients
     ]
     return torch.cat([torch.zeros(0, dtype=torch.float64), *terms])
-
-
-def _weighed(outputs: list[torch.Tensor], weights: list[torch.Tensor]) -> float:
-    if [each.shape for each in outputs] != [each.shape for each in weights]:
-        return np.nan
-    total = 0.0
-    for output, weight in zip(outputs, weights, strict=True):
-        # An infinite output, such as a masked log-probability, has no slope.
-        terms = weight.conj().to(torch.complex128) * output.masked_fill(output.isinf(), 0)
-        total += float(terms.real.sum())
-    return total
 
 
 def _widened(dtype: torch.dtype) -> torch.dtype:

@@ -98,6 +98,10 @@ class FleetRun:
         """
         if self.has_gradients_of(1):
             return self._gradients_in(self._request.exchange.results, [index])
+        if self.call.noise:
+            # Its backward runs nothing on a worker.
+            found = self.gradients({index: weights})
+            return {key: each for key, each in found.items() if key.sample == index}
         specs, tensors = _flat({index: weights})
         pairs = zip(specs, tensors, strict=True)
         keyed = [spec_of(cotangent_key(1, spec.key), index, tensor) for spec, tensor in pairs]

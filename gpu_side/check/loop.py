@@ -11,12 +11,12 @@ from typing import Any, TypeAlias
 import torch
 
 from ...protocol import seeding, torch_internals
-from ...protocol.plans import AUTOGRAD, LOSS, RETURNED, VJP
+from ...protocol.plans import AUTOGRAD, LOSS, PERTURBED, RETURNED, VJP
 from ..client.surroundings import set_aside_surroundings
 from ..inputs.call import Originals
 from ..inputs.handles import Handle
 from ..inputs.specs import widened
-from . import backward
+from . import backward, smoothing
 from .fleet_run import FleetRun, Gradients, Outputs
 from .samples import InputKey, Sample, flatten, map_tensors, unflatten
 from .stand_ins import Ancestor, Links, ancestors_among, replaced, standing_in
@@ -95,6 +95,29 @@ class Loop:
         offsets: Offsets | None = None,
     ) -> LoopRun:
         """Runs those samples in that order. With `weights`, each one's backward follows it."""
+        indices = list(self._samples) if indices is None else indices
+        if self._options.source == PERTURBED:
+            return self._run_draws(indices, weights)
+        return self._run_once(indices, weights, offsets or {})
+
+    def _run_draws(self, indices: Sequence[int], weights: Outputs | None) -> LoopRun:
+        keys = [key for index in indices for key in self._samples[index].inputs]
+        noise = smoothing.noise_of(self._run, keys)
+        passes = [
+            self._run_once(indices, None, {key: drawn[draw] for key, drawn in noise.items()})
+            for draw in range(self._options.draws)
+        ]
+        draws = [each.outputs for each in passes]
+        return LoopRun(
+            outputs=smoothing.mean_outputs(self._run, draws),
+            gradients=smoothing.estimate(self._run, draws, noise, weights) if weights else {},
+            changed=tuple(dict.fromkeys(path for each in passes for path in each.changed)),
+            seconds=sum(each.seconds for each in passes),
+        )
+
+    def _run_once(
+        self, indices: Sequence[int], weights: Outputs | None, offsets: Offsets
+    ) -> LoopRun:
         result = LoopRun()
         with (
             set_aside_surroundings(),
@@ -103,8 +126,8 @@ class Loop:
         ):
             try:
                 keywords = map_tensors(self.keywords, self._as_fn_sees)
-                current = _Pass(keywords, weights, offsets or {}, originals, result)
-                for index in self._samples if indices is None else indices:
+                current = _Pass(keywords, weights, offsets, originals, result)
+                for index in indices:
                     self._run_sample(self._samples[index], current)
             finally:
                 result.changed = tuple(self.state.restore())

@@ -1,5 +1,6 @@
 """How closely two tensors agree, and how closely rounding lets them."""
 
+import math
 from collections.abc import Iterable
 
 import torch
@@ -51,3 +52,15 @@ def random_like(tensor: torch.Tensor, generator: torch.Generator) -> torch.Tenso
     drawn = torch.randn(tensor.shape, generator=generator, dtype=tensor.dtype, device="cpu")
     # A weight near zero would hide its sample.
     return drawn if tensor.numel() > 1 else (drawn.abs() + 0.5).to(drawn)
+
+
+def weighed(outputs: list[torch.Tensor], weights: list[torch.Tensor]) -> float:
+    """One number that depends on all of a sample's output; NaN if its form has changed."""
+    if [each.shape for each in outputs] != [each.shape for each in weights]:
+        return math.nan
+    total = 0.0
+    for output, weight in zip(outputs, weights, strict=True):
+        # An infinite output, such as a masked log-probability, has no slope.
+        terms = weight.conj().to(torch.complex128) * output.masked_fill(output.isinf(), 0)
+        total += float(terms.real.sum())
+    return total

@@ -13,11 +13,12 @@ from typing import Protocol
 from ...protocol.errors import FleetError, SampleError
 from ...protocol.machine.threads import JobThread
 from ...protocol.messages import ChunkMessage
-from ...protocol.plans import COMPARE, TASK
+from ...protocol.plans import COMPARE, LOSS, TASK
 from ..inputs import user_warnings
 from ..inputs.buffer_pool import BufferPool
 from ..inputs.call import NO_DEFAULT
 from ..inputs.parts import Store
+from .draws import average_draws
 from .history import History, keep_latest
 from .reports import progress
 from .reports.statistics import Statistics
@@ -197,8 +198,13 @@ class Client:
 
 
 def _join_pieces(request: Request) -> None:
-    if request.exchange.plan.request.pieces > 1:
-        request.exchange.results.join_pieces([*request.skipped, *request.omitted])
+    """Where a sample has run as several units, makes its results of theirs."""
+    call, results = request.call, request.exchange.results
+    if call.noise:
+        failed = {*request.skipped, *request.omitted}
+        average_draws(results, call.count, failed, is_loss=call.options.kind == LOSS)
+    elif results.plan.pieces > 1:
+        results.join_pieces([*request.skipped, *request.omitted])
 
 
 def _with_sample(error: BaseException, request: Request) -> BaseException:

@@ -136,6 +136,8 @@ class Request:
     def _pieces(self, workers: int) -> int:
         """Over how many units each sample's evaluations are spread."""
         call = self.call
+        if call.noise:
+            return call.options.draws
         if call.options.source not in (FINITE, SPSA) or not self.gradients:
             return 1
         if call.options.source == SPSA:
@@ -148,7 +150,7 @@ class Request:
 def _purpose_of_forward(call: Call, wanted: list[TensorSpec]) -> Purpose:
     """A loss's gradients come with its value, where they can. Any others need a second trip."""
     options = call.options
-    if not wanted:
+    if not wanted or call.noise:
         return _VALUE
     # With "none", a shared gradient depends on weights that only backward knows.
     needs_weights = options.reduction == "none" and any(spec.owner == SHARED for spec in wanted)

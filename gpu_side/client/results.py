@@ -14,6 +14,7 @@ from ...protocol.codec import Array
 from ...protocol.errors import FleetError, ProtocolError
 from ...protocol.machine.copying import copy, of_rows
 from ...protocol.messages import UnitFailure
+from ...protocol.plans import VALUE
 from ...protocol.sums import Sum, SumTree
 from ...protocol.trees import Tree
 from ...protocol.work import (
@@ -56,6 +57,8 @@ class Results:
         self._columns, self._summed = plan.row_columns, plan.sum_positions
         self._blocks: list[_ChunkRows] = []
         self._total: Sum | None = None
+        # Under `Perturbed`, once the request has ended: by sample and key, every draw's output.
+        self.draws: dict[int, dict[str, Array]] | None = None
         # From records, by unit.
         self.trees: dict[int, Tree] = {}
         self.returned: dict[int, Tree] = {}  # for a vjp
@@ -139,8 +142,7 @@ class Results:
         if not self._blocks[0].marks:
             return
         pieces, count = self.plan.pieces, self._blocks[-1].stop // self.plan.pieces
-        marks = np.frombuffer(self._marks, np.uint8).reshape(count, pieces, -1)
-        marks = np.bitwise_or.reduce(marks, 1)
+        marks = self._marks_by_sample()
         marks[list(failed)] = 0
         rows = {}
         for key, dtype, shape in self.plan.rows:
@@ -155,6 +157,26 @@ class Results:
                     joined[key] = np.asarray(joined.get(key, 0) + array)
         blocks = [_ChunkRows(0, count, b"", rows)]
         self._blocks, self._marks, self.arrays = blocks, marks.tobytes(), arrays
+
+    def replace_units(
+        self,
+        draws: dict[int, dict[str, Array]],
+        outputs: dict[int, dict[str, Array]],
+        output_trees: dict[int, Tree] | None,
+    ) -> None:
+        """Puts those samples' outputs in the units' place: a layer's as records, a loss's in rows.
+
+        A loss has no `output_trees`.
+        """
+        marks, rows = self._marks_by_sample(), {}
+        if output_trees is None:
+            values = [outputs[at][VALUE] if at in outputs else 0.0 for at in range(len(marks))]
+            rows[VALUE], outputs, output_trees = np.array(values), {}, {}
+        else:
+            marks[:] = 0
+        attached: dict[int, list[str]] = {index: [] for index in outputs}
+        self._blocks, self._marks = [_ChunkRows(0, len(marks), b"", rows)], marks.tobytes()
+        self.trees, self.arrays, self.attached, self.draws = output_trees, outputs, attached, draws
 
     def marks(self, key: str) -> bytes:
         """That row's mark for each unit; none if the key has no row."""
@@ -204,6 +226,13 @@ class Results:
     @functools.cached_property
     def _marks(self) -> bytes:
         return b"".join([block.marks for block in self._blocks])
+
+    def _marks_by_sample(self) -> Array:
+        """A sample has each mark that any of its units has."""
+        pieces = self.plan.pieces
+        by_unit = np.frombuffer(self._marks, np.uint8).reshape(-1, pieces, len(self._columns) + 1)
+        marks: Array = np.bitwise_or.reduce(by_unit, 1)
+        return marks
 
     def _delivery(self, spec: TensorSpec, weights: Array | None) -> Delivery | None:
         key, owner, shape, device, _ = spec

@@ -12,7 +12,7 @@ from torch.autograd import forward_ad
 
 from ...protocol import codec, settings, torch_internals
 from ...protocol.leaves import PartLeaf
-from ...protocol.plans import AUTOGRAD, TASK, CallPlan
+from ...protocol.plans import AUTOGRAD, PERTURBED, TASK, CallPlan
 from ...protocol.tensors import dtype_name
 from ...protocol.trees import Container, Tree
 from . import differences
@@ -22,6 +22,7 @@ from .batch.split import Batch
 from .code import contexts
 from .code.capture import Capture
 from .handles import Handle
+from .noise import draw_noise, noise_specs
 from .parts import Part, Store
 from .snapshot import Snapshot
 from .specs import CPU, HALVES, ROWS, SHARED, TensorSpec, as_sent, requires_grad, spec_of
@@ -59,6 +60,7 @@ class Options:
     argnums: int | tuple[int, ...] = 0
     eps: float | None = None
     draws: int = 0
+    sigma: float = 0.0
     reduction: str = "none"
     batch_dims: int = 1
     stack: bool = False
@@ -85,6 +87,7 @@ class Call:
     specs: list[TensorSpec]  # of its rows, then of each sample's own tensors, then of shared ones
     trainable: list[int]  # the positions of the specs that want a gradient
     coordinates: int  # the real numbers in those tensors, if autograd is not their source
+    noise: list[TensorSpec]  # what `Perturbed` adds to the inputs
     items: list[Description]  # each sample's share of the positional lists, if there are any
     lifetimes: dict[str, Hashable]  # equal for the shared tensors that tend to change together
     store: Store
@@ -97,10 +100,13 @@ class Call:
     number_dtype: torch.dtype  # for a result that is a plain number
     named_tuples: dict[tuple[str, ...], type]  # the user's classes, by their name and fields
 
-    def snapshot(self, values: Sequence[Any]) -> Snapshot:
-        """Copies the values, of which there is one for each spec."""
-        sent = list(map(as_sent, self.specs, values))
-        return Snapshot(self.store, self.count, self.specs, sent, self.items, self.lifetimes)
+    def snapshot(self, values: Sequence[Any], seed: int) -> Snapshot:
+        """Copies the values, of which there is one for each spec. `seed` gives their noise."""
+        specs, sent = self.specs, list(map(as_sent, self.specs, values))
+        if self.noise:
+            specs = specs + self.noise
+            sent += draw_noise(self.noise, self.options.sigma, seed)
+        return Snapshot(self.store, self.count, specs, sent, self.items, self.lifetimes)
 
 
 class Originals(NamedTuple):
@@ -151,10 +157,12 @@ def take_apart(
     wants_gradients = torch.is_grad_enabled() and options.kind != TASK
     trainable = [at for at, value in enumerate(values) if wants_gradients and requires_grad(value)]
     trainable_keys, computed_keys = _file_trainable(specs, values, trainable, batch)
-    coordinates = 0
+    coordinates, noise = 0, []
     if options.source != AUTOGRAD and batch.count:
         wanted = [specs[at] for at in trainable]
         coordinates = check_argnums(options.argnums, options.source, batch, wanted)
+        if options.source == PERTURBED:
+            noise = noise_specs(options.argnums, options.draws, batch, specs, values)
     device, floating = _first_device_and_dtype(batch, values)
     number_dtype = torch.float64 if floating is torch.float64 else torch.float32
 
@@ -190,6 +198,7 @@ def take_apart(
         specs=specs,
         trainable=trainable,
         coordinates=coordinates,
+        noise=noise,
         items=batch.items,
         lifetimes=capture.lifetimes() if capture.tensors else {},
         store=store,

@@ -5,10 +5,10 @@ from time import perf_counter
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 from ...protocol import work
-from ...protocol.plans import VJP, CallPlan, Mode, RequestPlan
+from ...protocol.plans import PERTURBED, VJP, CallPlan, Mode, RequestPlan
 from ...protocol.tickets import LOADING, Board, Manifest, Ticket
 from .chunk import OpenChunk
-from .gradients import vjp_outputs
+from .gradients import draws, vjp_outputs
 from .loading.watch import MANY_SAMPLES
 from .sample import Sample
 from .steps import EXACT_SOURCES, Steps
@@ -109,7 +109,7 @@ class SampleLoop:
 
 def _choose(call: CallPlan, request: RequestPlan) -> RunUnit:
     if request.mode is Mode.VALUE:
-        return _value
+        return _draw if call.source == PERTURBED else _value
     if call.source not in EXACT_SOURCES:
         return _estimate
     return _derivative if request.mode is Mode.DERIVATIVE else _value_and_gradient
@@ -150,6 +150,16 @@ def _derivative(steps: Steps, sample: Sample) -> None:
     # Backward has the whole timeout, even if a death made it repeat the forward.
     steps.board.begin(sample.unit, steps.timeout)
     steps.finish(sample, None, steps.gradients(sample, forward, cotangents))
+
+
+def _draw(steps: Steps, sample: Sample) -> None:
+    """fn's result for one of `Perturbed`'s noisy copies of the sample."""
+    draw = sample.unit % steps.chunk.request.pieces
+    draws.add_noise(sample, draw)
+    output = steps.forward(sample).output
+    if draw:
+        output.aux = None
+    steps.finish(sample, output, {})
 
 
 def _estimate(steps: Steps, sample: Sample) -> None:

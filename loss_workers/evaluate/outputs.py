@@ -10,8 +10,8 @@ import torch
 
 from ...protocol import trees
 from ...protocol.leaves import ArrayLeaf, TensorLeaf
-from ...protocol.plans import LAYER, LOSS, RETURNED, VALUE, CallPlan
-from ...protocol.tensors import dtype_name, dtype_named, to_array
+from ...protocol.plans import LAYER, LOSS, PERTURBED, RETURNED, VALUE, CallPlan
+from ...protocol.tensors import dtype_name, dtype_named, is_inexact, to_array
 from ...protocol.trees import SparseNode, Tree
 from ...protocol.work import AuxRecord
 from .tracebacks import Misuse, describe
@@ -85,6 +85,8 @@ def _aux(aux: Any) -> tuple[AuxRecord, dict[str, Any]]:
 
 def _layer_leaf(call: CallPlan, values: dict[str, Any], value: Any) -> Tree:
     key, tensor = f"o{len(values)}", _as_tensor(value, call)
+    if call.source == PERTURBED and not is_inexact(tensor):
+        tensor = tensor.to(dtype_named(call.dtype))  # The trainer takes the mean of the draws.
     # The trainer narrows it again, where autograd can see that.
     values[key] = tensor.float() if tensor.dtype in _HALVES else tensor
     return TensorLeaf(key, dtype_name(tensor.dtype))

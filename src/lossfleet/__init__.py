@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from .gpu_side.connect import connect
     from .gpu_side.fleet import Fleet
     from .gpu_side.on_ray import launch_on_ray
-    from .gpu_side.options import SPSA, FiniteDifferences
+    from .gpu_side.options import SPSA, FiniteDifferences, Perturbed
     from .gpu_side.pending import Pending
 
 __all__ = [
@@ -41,6 +41,7 @@ __all__ = [
     "Fleet",
     "FleetError",
     "Pending",
+    "Perturbed",
     "SampleError",
     "SampleTimeoutError",
     "WorkerCrashError",
@@ -54,6 +55,7 @@ _HOMES = {
     "FiniteDifferences": "options",
     "Fleet": "fleet",
     "Pending": "pending",
+    "Perturbed": "options",
     "SPSA": "options",
     "check": "check.checker",
     "connect": "connect",

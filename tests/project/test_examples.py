@@ -14,6 +14,7 @@ import per_sample_model
 import pytest
 import ragged_samples
 import set_prediction
+import shortest_path
 import slice_layer
 import smoothing
 import torch
@@ -277,6 +278,20 @@ def test_classifier_learns(fleet, example):
 def test_held_out_error_falls_to_a_third(fleet, example):
     before, after = example.main(fleet)
     assert 0 <= after < before / 3
+
+
+def test_shortest_route_is_the_one_that_the_linear_program_finds():
+    solver = decision_focused.build_solver()
+    positions = [shortest_path.ROADS.index(road) for road in decision_focused.ROADS]
+    for costs in np.random.default_rng(0).normal(size=(5, len(positions))):
+        expected = decision_focused.cheapest_route(costs[positions], solver)
+        assert shortest_path.shortest_route(costs)[positions].tolist() == expected.tolist()
+
+
+@pytest.mark.integration
+def test_training_through_the_solver_beats_two_stages(fleet):
+    two_stage, end_to_end = shortest_path.main(fleet)
+    assert 0 <= end_to_end < two_stage / 1.5
 
 
 @pytest.mark.integration

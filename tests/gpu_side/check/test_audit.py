@@ -172,7 +172,7 @@ def test_call_inside_a_checkpoint_and_cached_parametrizations_still_train(local)
     inputs = [x, *model.parameters()]
     expected = torch.autograd.grad((model(x).sin() + model(x)).sum(), inputs)
     with nn.utils.parametrize.cached():
-        found = checkpoint(layer, x, use_reentrant=False) + model(x)
+        found = model(x) + checkpoint(layer, x, use_reentrant=False)
         assert_close(torch.autograd.grad(found.sum(), inputs), expected)
 
 
