@@ -24,7 +24,7 @@ class Reversible(torch.autograd.Function):
     def backward(ctx, upstream):
         x = ctx.x.detach().requires_grad_()
         with torch.enable_grad():
-            torch.autograd.backward(ctx.block(x), upstream)
+            (ctx.block(x) * upstream).sum().backward()
         return x.grad, None
 
 
@@ -64,7 +64,7 @@ def gradients_after(result, tensors):
 @pytest.mark.parametrize("kind", ["sum", "none", "layer"])
 @pytest.mark.parametrize("is_shared", [True, False])
 @pytest.mark.parametrize("name", BLOCKS)
-def test_blocks_that_write_to_grad_train_as_in_the_loop(fleet, name, is_shared, kind):
+def test_blocks_that_write_to_grad_train_as_in_the_loop(local, name, is_shared, kind):
     def fn(x, net):
         return BLOCKS[name](x, net).square().sum()
 
@@ -73,9 +73,21 @@ def test_blocks_that_write_to_grad_train_as_in_the_loop(fleet, name, is_shared, 
     tensors = [x, *nn.ModuleList(nets).parameters()]
     plain = loop(fn, x, nets)
     expected = gradients_after(plain.sum() if kind == "sum" else plain, tensors)
-    call = fleet.layer(fn) if kind == "layer" else fleet.loss(fn, reduction=kind)
+    call = local.layer(fn) if kind == "layer" else local.loss(fn, reduction=kind)
     for _ in range(2):
         assert_close(gradients_after(call(x, nets), tensors), expected)
+
+
+@pytest.mark.filterwarnings("ignore:.*cannot be vectorized")
+@pytest.mark.parametrize("name", BLOCKS)
+def test_such_blocks_train_under_vectorize_too(local, name):
+    def fn(x, net):
+        return BLOCKS[name](x, net).square().sum()
+
+    net, x = two_blocks(), leaf(8, 3)
+    ours, tensors = local.loss(fn, vectorize=True)(x, net=net), [x, *net.parameters()]
+    plain = loop(fn, x, net=net).mean()
+    assert_close(gradients_after(ours, tensors), gradients_after(plain, tensors))
 
 
 @pytest.mark.filterwarnings("ignore:The .grad attribute of a Tensor that is not a leaf")
