@@ -116,7 +116,7 @@ class HeldChunk(QueuedChunk):
         self._records: dict[HeldGroup, Array] = {}
         self._spilled: dict[HeldGroup, Array] = {}  # records that the block had no room for
         self._sums: dict[int, _PlacedSum] = {}  # by worker; or with blocks, by their start
-        self._tree = SumTree(self.block, plan.units)
+        self._tree = SumTree(self.block, plan.units) if self.block and self.summed else None
         self._total = self._new_sum(message.sum_at) if self.summed else None
 
     @property
@@ -127,10 +127,17 @@ class HeldChunk(QueuedChunk):
 
     def publish(self, parts: list[Part], number: int) -> None:
         """Writes the manifest. `number` is the chunk's on this node."""
-        places = [each for part in parts for each in (part.id, *part.block.place)]
-        span, results = (self.start, self.stop), self._results.place
+        part_places: list[int] = []
+        for part in parts:
+            part_places += part.id, part.block.address, len(part.block.array)
         numbers = Manifest(
-            self.trainer.number, *span, results, self.message.body, self.input_places, places
+            trainer=self.trainer.number,
+            start=self.start,
+            stop=self.stop,
+            results=self._results.place,
+            body=self.message.body,
+            inputs=self.input_places,
+            parts=part_places,
         ).pack()
         self.manifest = self._memory.block(NOWHERE, 8 * len(numbers))
         try:
@@ -151,6 +158,7 @@ class HeldChunk(QueuedChunk):
         return self._sums[key].address
 
     def room_for_records(self, group: "HeldGroup", size: int) -> Array:
+        """Where the group's records go: behind the rows, for as long as they fit there."""
         if self._recorded + size > self.message.results_size:
             room = self._spilled[group] = np.empty(size, np.uint8)
         else:
@@ -160,7 +168,7 @@ class HeldChunk(QueuedChunk):
 
     def merge(self, group: "HeldGroup") -> None:
         """The group has finished. A block's sum is then final."""
-        if self.block and self._total:
+        if self._tree:
             self._tree.add(group.start, group.stop, self._sums.pop(group.start).sum)
 
     def undo(self, group: "HeldGroup") -> None:
@@ -173,7 +181,9 @@ class HeldChunk(QueuedChunk):
             found.sum.clear()
 
     def reply(self, released: list[int], now: float) -> Reply:
+        """Adds up the workers' sums. `released` is news for the trainer, which rides along."""
         message, pieces = self.message, list[SumPiece]()
+        is_remote = message.results_at == NOWHERE
         if self._total and not self.has_failed:
             total = self._total.sum
             total.add([each.sum for each in self._sums.values() if each.sum is not total])
@@ -183,24 +193,19 @@ class HeldChunk(QueuedChunk):
             count, own, own_squares = group.timing
             ran, seconds, squares = ran + count, seconds + own, squares + own_squares
         return Reply(
-            message.id,
-            [self._results.array[: self._recorded]] if message.results_at == NOWHERE else [],
-            self._recorded - message.rows_size,
-            [np.concatenate(list(self._spilled.values()))] if self._spilled else [],
-            pieces,
-            self.failures,
-            self.reruns,
-            ran,
-            seconds,
-            squares,
-            now - self.arrived,
-            [
-                GroupTime(
-                    group.worker, group.start, group.stop, group.began - now, group.ended - now
-                )
-                for group in (self.finished if message.trace else ())
-            ],
-            released,
+            id=message.id,
+            results=[self._results.array[: self._recorded]] if is_remote else [],
+            recorded=self._recorded - message.rows_size,
+            records=[np.concatenate(list(self._spilled.values()))] if self._spilled else [],
+            sum=pieces,
+            failures=self.failures,
+            retries=self.reruns,
+            ran=ran,
+            seconds=seconds,
+            squares=squares,
+            held=now - self.arrived,
+            groups=[_time_of(group, now) for group in self.finished] if message.trace else [],
+            released=released,
         )
 
     def release(self) -> None:
@@ -224,3 +229,7 @@ class HeldChunk(QueuedChunk):
 
 
 HeldGroup = Group[HeldChunk]
+
+
+def _time_of(group: HeldGroup, now: float) -> GroupTime:
+    return GroupTime(group.worker, group.start, group.stop, group.began - now, group.ended - now)

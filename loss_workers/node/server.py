@@ -11,7 +11,7 @@ import signal
 import time
 from collections.abc import Collection
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import zmq
 from loky import cpu_count
@@ -40,6 +40,13 @@ _OVERDUE_SECONDS = 1.0
 _DOINGS = {LOADING: messages.FOR_LOADING, CLOSING: messages.FOR_A_WORKER}
 
 
+class _SampleCount(NamedTuple):
+    """How many samples the node had run at one moment."""
+
+    at: float
+    samples: float
+
+
 class Node:
     """A node's process: its sockets, its workers, and the service between them.
 
@@ -65,15 +72,17 @@ class Node:
         else:
             self.address = self._bind(where)
         self._poller = zmq.Poller()
-        self._poller.register(self._zap, zmq.POLLIN)
+        if self._key:
+            # Each socket costs every poll system calls, and only a key is ever asked about.
+            self._poller.register(self._zap, zmq.POLLIN)
         self._poller.register(self._port, zmq.POLLIN)
         self._memory = Memory(Arena(NODE), None if shared is None else SharedFile(shared, TRAINER))
         self._crew = Crew(self._poller, self._memory.arena, workers, shared)
         self._service = Service(self._memory, self._crew, workers.size, self._reply, cpu_count())
-        self._trainers: dict[bytes, Trainer] = {}
-        self._lost: set[int] = set()
+        self._trainers: dict[bytes, Trainer] = {}  # by the name of their session
+        self._retired: set[int] = set()  # workers that have been replaced, and still live
         self._began = self._ticked = self._watched = time.monotonic()
-        self._history = collections.deque([(self._began, 0.0)], _RATE_SECONDS)
+        self._sample_counts = collections.deque([_SampleCount(self._began, 0.0)], _RATE_SECONDS)
         self._draining_since: float | None = None
 
     @property
@@ -126,6 +135,7 @@ class Node:
             self._tick(now)
 
     def drain(self) -> None:
+        """Asks the trainers to send no more, and goes on with the chunks that it has."""
         if self._draining_since is None:
             self._draining_since = time.monotonic()
             self._tell_trainers()
@@ -137,15 +147,15 @@ class Node:
         self._context.term()
 
     def report(self) -> dict[str, Any]:
-        """Safe to call from another thread."""
-        now, (then, samples), counts = time.monotonic(), self._history[0], self._service.counts
+        """The figures for `status` and the metrics page. Safe to call from another thread."""
+        now, oldest, counts = time.monotonic(), self._sample_counts[0], self._service.counts
         return {
             "workers": self._crew.ready,
             "busy": len(self._service.dealer.running),
             "queued": self._service.queued,
             "trainers": len(self._trainers),
             "draining": self._draining_since is not None,
-            "samples_per_second": (counts["samples"] - samples) / max(now - then, 1e-3),
+            "samples_per_second": (counts["samples"] - oldest.samples) / max(now - oldest.at, 1e-3),
             "uptime_seconds": now - self._began,
             **counts,
         }
@@ -190,11 +200,14 @@ class Node:
 
     def _note_restart(self, lost: WorkerLost) -> None:
         """Before the reply that tells of its chunk, so that the trainer's counts agree."""
-        if lost.worker not in self._lost:
+        if lost.worker not in self._retired:
             log.warning("restarting a worker: %s", lost.cause)
             self._service.counts["restarts"] += 1
             self._tell_trainers()
-        (self._lost.discard if lost.dead else self._lost.add)(lost.worker)
+        if lost.dead:
+            self._retired.discard(lost.worker)
+        else:
+            self._retired.add(lost.worker)
 
     def _reply(self, route: bytes, message: Message) -> bool:
         return sockets.send(self._port, message, route)
@@ -214,7 +227,7 @@ class Node:
                 self._service.dismiss(self._trainers.pop(name), time.monotonic())
 
     def _say_what_is_awaited(self, trainer: Trainer, now: float) -> None:
-        """By its oldest chunk."""
+        """Tells the trainer what its oldest chunk waits for, if that has waited for a while."""
         chunk = next((chunk for chunk in trainer.chunks.values() if not chunk.over), None)
         if not chunk or now < chunk.arrived + _OVERDUE_SECONDS:
             return
@@ -226,11 +239,12 @@ class Node:
         self._reply(chunk.route, Awaited(chunk.message.id, now - chunk.arrived, what, unit))
 
     def _tick(self, now: float) -> None:
-        if int(now) != int(self._ticked):
+        is_new_second = int(now) != int(self._ticked)
+        if is_new_second:
             self._tell_trainers()
             for trainer in self._trainers.values():
                 self._say_what_is_awaited(trainer, now)
-            self._history.append((now, self._service.counts["samples"]))
+            self._sample_counts.append(_SampleCount(now, self._service.counts["samples"]))
             self._memory.arena.trim(now)
         self._ticked = now
         self._service.tick(now)
