@@ -65,7 +65,7 @@ class OpenChunk:
         session, call, values = self.session, self.call, self.values
         session.process.settings.follow(call.settings)
         if session.loans:
-            session.loans.take_back()
+            session.take_back_loans()
         for handle in call.handles:
             session.handle(handle)
         values.bind(self._bundles[: self.plan.bundle_edges[1]])

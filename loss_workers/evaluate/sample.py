@@ -63,7 +63,7 @@ class Sample:
         self.leaves, self.clones, self.made = {}, {}, {}
         session = self.chunk.session
         if session.loans:
-            session.loans.take_back()
+            session.take_back_loans()
         if self.item_record.pickled is not None:
             self._objects = session.unpickle(self.item_record.pickled, self._pickled_leaf)
         return [build(self) for build in self.chunk.plan.builders]

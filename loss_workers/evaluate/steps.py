@@ -144,7 +144,7 @@ class Steps:
         autograd.drop_gradients(loaded.watch.tensors)
         if loaded.watch.look(thorough=False):
             loaded.undo_writes()
-        chunk.session.loans.take_back()
+        chunk.session.take_back_loans()
         chunk.values.drop_caches()
         chunk.rebuild_keywords()
         chunk.session.process.settings.follow(self._call.settings)

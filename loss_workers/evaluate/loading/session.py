@@ -108,6 +108,7 @@ class Values:
         if isinstance(leaf, ObjectLeaf):
             return self.program.objects[leaf.position]
         if isinstance(leaf, LentLeaf):
+            self._session.lender = self
             return self._session.loans.lend(self.program.instances[leaf.position])
         if isinstance(leaf, PartLeaf):
             return self.fill(self._session.parts.value(leaf.part, trees.read), numpy)
@@ -235,6 +236,7 @@ class Session:
         self.process, self.parts, self.mirrors = process, Parts(memory), mirror.Mirrors()
         self.handles: dict[int, Handle] = {}
         self.loans = Loans()
+        self.lender: Values | None = None  # whose objects are on loan
         self.graphs = GraphStore()
         self._programs: dict[int | None, list[Program]] = {}
         self._values: dict[int, Values] = {}  # by plan
@@ -267,12 +269,20 @@ class Session:
             yield self.handles[part]
             yield from self.handles_within(self.handles[part].inner)
 
+    def take_back_loans(self) -> None:
+        """Also drops what fn has cached: it may come from the sample's own copies of tensors."""
+        self.loans.take_back()
+        if lender := self.lender:
+            self.lender = None
+            lender.drop_caches()
+
     def unpickle(self, data: bytes, leaf: Callable[[Leaf], Any]) -> list[Any]:
         self.process.refuse_if_restricted()
         objects: list[Any] = unpickle(data, mirror.Scope(self.mirrors, leaf))[0]
         return objects
 
     def drop(self, parts: Collection[int]) -> None:
+        self.take_back_loans()  # Now, while the lender's program is still whole.
         for part in parts:
             self.graphs.drop(part)
             self._values.pop(part, None)

@@ -207,3 +207,18 @@ def test_a_layer_that_caches_runs_each_sample_once(inline):
     for _ in range(3):
         assert_same(layer(x, weight=weight, runs=runs), x * weight.exp(), [x, weight])
     assert inline.map(lambda _, runs: len(runs), [0], runs=runs) == [12]
+
+
+@pytest.mark.parametrize("vectorize", [False, True])
+def test_cache_made_from_an_object_that_the_samples_hold_too_keeps_its_gradient(fleet, vectorize):
+    prior, cache = torch.distributions.Normal(torch.randn(3, requires_grad=True), 1.0), {}
+
+    def fn(x, own):
+        if not cache:
+            cache["at one"] = prior.log_prob(torch.ones(3))
+        return cache["at one"] @ own.log_prob(x)
+
+    x = torch.randn(8, 3)
+    got = fleet.loss(fn, vectorize=vectorize)(x, [prior] * 8)
+    expected = torch.stack([fn(row, prior) for row in x]).mean()
+    torch.testing.assert_close(*(torch.autograd.grad(each, prior.loc) for each in (got, expected)))
