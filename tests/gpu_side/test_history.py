@@ -161,13 +161,73 @@ PLACES = ("keyword", "closure", "global", "own module", "attribute", "sample")
 class Reader(nn.Module):
     """Reads one thing from each place."""
 
+    vectorize, kinds, samples = False, list(KINDS), [1, 2, 5]
+
     def __init__(self, closure):
         super().__init__()
         self.closure, self.attribute = closure, None
 
     def forward(self, x, sample, keyword):
-        things = (keyword, *self.closure(), GLOBAL, self.attribute, sample)
+        return self.read(x, *self.shared(keyword), sample)
+
+    def shared(self, keyword):
+        return keyword, *self.closure(), GLOBAL, self.attribute
+
+    def read(self, x, *things):
         return sum(use(thing, x + index / 10) for index, thing in enumerate(things))
+
+    def end_call(self):
+        """What the user's own loop does after each batch."""
+
+
+class CachingReader(Reader):
+    """Keeps, with its graph, what it derives from all that the samples share."""
+
+    cache = None
+
+    def forward(self, x, sample, keyword):
+        if self.cache is None:
+            self.cache = self.read(torch.ones(3, dtype=x.dtype), *self.shared(keyword))
+        return self.cache * x.sum() + self.read(x, sample)
+
+    def end_call(self):
+        vars(self).pop("cache")
+
+
+class RestoringReader(Reader):
+    """Branches on its sample while it has changed modules, itself and torch's modes."""
+
+    def __init__(self, closure):
+        super().__init__(closure)
+        self.scratch = []
+
+    def forward(self, x, sample, keyword):
+        before = super().forward(x, sample, keyword) * (1 + len(self.scratch))
+        nets = {thing: thing.training for thing in self.shared(keyword) if isinstance(thing, Net)}
+        hooks = [net.eval().register_forward_hook(lambda _, __, y: 2 * y) for net in nets]
+        self.scratch.append(None)
+        torch.set_grad_enabled(False)
+        during = super().forward(x, sample, keyword)
+        factor = during.sin() if x.sum() > 0 else during.cos()
+        torch.set_grad_enabled(True)
+        self.scratch.pop()
+        for (net, training), hook in zip(nets.items(), hooks, strict=True):
+            net.train(training)
+            hook.remove()
+        return before * factor
+
+
+class VectorizedReader(RestoringReader):
+    """Its groups split at the branch. It leaves out the things that no group could read."""
+
+    vectorize, samples = True, [1, 12, 16]
+    kinds = tuple(kind for kind in KINDS if kind not in ("tree", "spline"))
+
+
+class VectorizedCachingReader(CachingReader, VectorizedReader):
+    def forward(self, x, sample, keyword):
+        value = super().forward(x, sample, keyword)
+        return value if x.sum() > 0 else value.sin()
 
 
 class Call(NamedTuple):
@@ -182,7 +242,7 @@ CALLS = Call(
     kind=["mean", "none", "layer"],
     fn=["module", "lambda"],
     kept=[True, False],
-    samples=[1, 2, 5],
+    samples=None,  # the reader's own
     ends=["now", "in flight", "late backward"],
 )
 
@@ -198,7 +258,7 @@ class Unfinished(NamedTuple):
 
 
 class History(RuleBasedStateMachine):
-    def __init__(self, fleet, own):
+    def __init__(self, fleet, own, reader=Reader):
         super().__init__()
         torch.manual_seed(0)
         self.fleet, self.own = fleet, own
@@ -209,7 +269,7 @@ class History(RuleBasedStateMachine):
             nonlocal captured
             captured = thing
 
-        self.capture, self.reader = capture, Reader(lambda: (captured, own.setting))
+        self.capture, self.reader = capture, reader(lambda: (captured, own.setting))
 
     def put(self, place, kind, thing):
         self.kinds[place], self.held[place] = kind, thing
@@ -236,14 +296,14 @@ class History(RuleBasedStateMachine):
             module.derive()
 
     def any_call(self):
-        return Call(*map(self.chance.choice, CALLS))
+        return Call(*map(self.chance.choice, CALLS._replace(samples=self.reader.samples)))
 
     def build(self, call):
         reader = self.reader
         fn = reader if call.fn == "module" else lambda *batch, **shared: reader(*batch, **shared)
         if call.kind == "layer":
-            return self.fleet.layer(fn)
-        return self.fleet.loss(fn, reduction=call.kind)
+            return self.fleet.layer(fn, vectorize=reader.vectorize)
+        return self.fleet.loss(fn, reduction=call.kind, vectorize=reader.vectorize)
 
     def call(self, call):
         criterion = self.build(call)
@@ -257,6 +317,7 @@ class History(RuleBasedStateMachine):
             result = [criterion(*batch, **shared)].pop
 
         value = loop(self.reader, *batch, **shared)
+        self.reader.end_call()
         value = value.mean() if call.kind == "mean" else value
         # Also of things that were put away, which must get no gradient.
         inputs = [x, *(t for _, thing in self.made for t in tensors(thing) if t.requires_grad)]
@@ -288,7 +349,8 @@ class History(RuleBasedStateMachine):
     @initialize(chance=st.randoms(use_true_random=True))
     def fill_every_place(self, chance):
         self.chance = chance
-        kinds = [chance.choice(["net", "derived"]), *chance.sample(list(KINDS), len(PLACES) - 1)]
+        others = chance.sample(self.reader.kinds, len(PLACES) - 1)
+        kinds = [chance.choice(["net", "derived"]), *others]
         for place, kind in zip(chance.sample(PLACES, len(PLACES)), kinds, strict=True):
             self.make(place, kind)
         self.go_on("start")
@@ -296,7 +358,7 @@ class History(RuleBasedStateMachine):
     @rule()
     def replace_by_any_kind(self):
         place = self.chance.choice(PLACES)
-        self.make(place, self.chance.choice(list(KINDS)))
+        self.make(place, self.chance.choice(self.reader.kinds))
         self.go_on("replace", place)
 
     @rule()
@@ -345,9 +407,10 @@ def own(tmp_path, monkeypatch):
     del sys.modules["own_history"]
 
 
-def test_equal_calls_see_new_contents_of_every_kind(fleet, own):
+@pytest.mark.parametrize("reader", [Reader, CachingReader])
+def test_equal_calls_see_new_contents_of_every_kind(fleet, own, reader):
     """Where nothing else differs a cache is most tempting, so this is not left to chance."""
-    history = History(fleet, own)
+    history = History(fleet, own, reader)
     history.fill_every_place(random.Random(0))
     for kind, place in zip(KINDS, itertools.cycle(PLACES)):
         call = history.any_call()
@@ -365,3 +428,20 @@ def test_every_call_of_a_history_matches_the_plain_loop(fleet, own):
     # The history is printed instead.
     limits = settings(max_examples=12, stateful_step_count=12, phases=[Phase.generate])
     run_state_machine_as_test(lambda: History(fleet, own), settings=limits)
+
+
+@pytest.mark.filterwarnings("ignore:.*one at a time")
+@pytest.mark.parametrize(
+    "reader", [CachingReader, RestoringReader, VectorizedReader, VectorizedCachingReader]
+)
+def test_a_fn_that_caches_or_restores_state_matches_the_plain_loop(local, own, reader):
+    histories = []
+
+    def start():
+        histories.append(History(local, own, reader))
+        return histories[-1]
+
+    limits = settings(max_examples=4, stateful_step_count=8, phases=[Phase.generate])
+    run_state_machine_as_test(start, settings=limits)
+    learnt = [each.history.vectorizing for history in histories for each in history.kept.values()]
+    assert any(each and each.lead > 0 for each in learnt) == reader.vectorize
