@@ -255,3 +255,13 @@ def test_defaults_are_saved_with_a_model(inline):
     assert loaded[0](*batch) == 1.5
     assert loaded[1](*batch).tolist() == [[0, 0], [0, 1]]
     assert loaded.task(*batch)[1] is None
+
+
+def test_defaults_lie_on_the_inputs_device(accelerator, local):
+    for default, fails in (2.0, [0, 1]), (torch.full((3,), 2.0), [1, 1]):
+        x = torch.zeros(2, 3, device=accelerator.device, requires_grad=True)
+        output = local.layer(fragile, on_error="skip", default=default)(x, fails)
+        output.sum().backward()
+        assert output.device == x.grad.device == x.device
+        assert output.cpu().tolist() == [[2.0 * each] * 3 for each in fails]
+        assert x.grad.cpu().tolist() == [[1.0 - each] * 3 for each in fails]

@@ -33,7 +33,12 @@ def reduce_own_subclass(value: Any) -> Reduced | None:
         return None
     fields, slots = _attributes_of(value)
     slots = {name: item for name, item in slots.items() if not hasattr(base, name)}
-    return completed(value.__reduce_ex__(5), (fields, slots)) if fields or slots else None
+    if not (fields or slots):
+        return None
+    reduced = value.__reduce_ex__(5)
+    # NumPy's scalars arrive as objects of the base class, which have no place for attributes.
+    keeps_class = reduced[0] is kind or any(argument is kind for argument in reduced[1])
+    return completed(reduced, (fields, slots)) if keeps_class else None
 
 
 def maker_with_attributes(batch: Any, rebuilt: Any) -> Callable[[dict[Any, Any]], Any]:

@@ -38,6 +38,11 @@ from .ownership import (
 )
 
 _SINGLE_DISPATCH_CODE = functools.singledispatch(len).__code__  # type: ignore[attr-defined]
+_OF_DECORATORS = {
+    *functools.WRAPPER_ASSIGNMENTS,
+    *vars(functools.cache(len)),
+    *vars(functools.singledispatch(len)),
+}
 _SCRIPTS: weakref.WeakKeyDictionary[Any, bytes] = weakref.WeakKeyDictionary()
 # cloudpickle's ways for properties, views of dicts, loggers and more. pickle itself asks copyreg.
 _CLOUDPICKLE_REDUCERS = cloudpickle.Pickler.dispatch_table.maps[0]
@@ -88,7 +93,11 @@ class CodePickler(pickle.Pickler):
             return self._by_name(function)
         code, namespace = function.__code__, function.__globals__
         if code is _SINGLE_DISPATCH_CODE:
-            return own_code.single_dispatch, (dict(vars(function)["registry"]),)
+            return (
+                own_code.single_dispatch,
+                (dict(vars(function)["registry"]),),
+                _added_to(function),
+            )
         found, present, absent = reads(code), {}, []
         home, is_mirrored = self._homes.get(id(namespace)) or self._home(namespace)
         if is_mirrored:
@@ -184,7 +193,8 @@ class CodePickler(pickle.Pickler):
         if not travels_by_value(function):
             return self._object(function)
         limits = function.cache_parameters()
-        return own_code.cached_function, (function.__wrapped__, limits["maxsize"], limits["typed"])
+        arguments = function.__wrapped__, limits["maxsize"], limits["typed"]
+        return own_code.cached_function, arguments, _added_to(function)
 
     def _cached_property(self, value: functools.cached_property[Any]) -> Reduced:
         return functools.cached_property, (value.func,), {"attrname": value.attrname}
@@ -243,6 +253,12 @@ def _reducer_for(kind: Any) -> _Reducer:
     if numba_code.is_dispatcher(kind):
         return CodePickler._numba_function
     return CodePickler._maybe_native if native.may_be_native(kind) else CodePickler._object
+
+
+def _added_to(wrapper: Any) -> dict[str, Any] | None:
+    """The attributes of a cached or single-dispatch function that its decorator did not make."""
+    added = {name: item for name, item in vars(wrapper).items() if name not in _OF_DECORATORS}
+    return added or None
 
 
 def _reduce_own_class(cls: type) -> Reduced:

@@ -2,6 +2,7 @@
 
 import collections
 import datetime
+import functools
 import os
 import threading
 import types
@@ -93,6 +94,26 @@ def test_an_own_subclass_keeps_its_attributes(fleet, name):
     for value.step in (0.5, 0.25):
         assert fleet.map(describe, [value] * 2) == [describe(value)] * 2
         assert fleet.map(lambda _, shared: describe(shared), [0], shared=value) == [describe(value)]
+
+
+@pytest.mark.parametrize("decorator", [functools.cache, functools.singledispatch])
+def test_a_decorated_function_keeps_its_attributes(local, decorator):
+    @decorator
+    def scaled(x):
+        return x * getattr(scaled, "step", 1)
+
+    scaled.step = 3
+    assert local.map(scaled, [1, 2]) == [3, 6]
+
+
+class Length(np.float64):
+    pass
+
+
+def test_a_numpy_scalar_with_attributes_arrives_as_its_value(local):
+    length = Length(2)
+    length.unit = "m"
+    assert local.map(float, [length]) == [2.0]
 
 
 def test_a_trainable_attribute_of_an_array_gets_its_gradient(local):
