@@ -265,3 +265,25 @@ def test_defaults_lie_on_the_inputs_device(accelerator, local):
         assert output.device == x.grad.device == x.device
         assert output.cpu().tolist() == [[2.0 * each] * 3 for each in fails]
         assert x.grad.cpu().tolist() == [[1.0 - each] * 3 for each in fails]
+
+
+@pytest.mark.parametrize("kind", ["loss", "layer"])
+def test_a_failed_draw_of_perturbed_gives_its_sample_the_default(local, kind):
+    options = {"reduction": "none"} if kind == "loss" else {}
+    build, grad = getattr(local, kind), lossfleet.Perturbed(0.1, draws=4)
+    skipping = build(fragile_sum, grad=grad, on_error="skip", default=full((), 5.0), **options)
+    whole = build(fragile_sum, grad=grad, **options)
+    for fails in map(torch.tensor, [*HISTORY, [1] * 4]):
+        x, results = leaf(4, 3), []
+        for call, failing in (skipping, fails), (whole, 0 * fails):
+            torch.manual_seed(1)
+            results.append(call(x, failing))
+        assert_same(results[0], results[1].masked_fill(fails.bool(), 5.0), [x])
+
+
+@pytest.mark.filterwarnings("error:.*differs from the loop")
+def test_an_audit_does_not_take_a_default_for_a_difference(inline):
+    layer = inline.layer(fragile, on_error="skip", default=full((3,), 5.0), audit=True)
+    for fails in [[1] * 4, *HISTORY]:
+        x = leaf(4, 3)
+        assert_same(layer(x, fails) * x, loop(caught(fragile, full((3,), 5.0)), x, fails) * x, [x])

@@ -15,7 +15,10 @@ from .ownership import is_own, travels_by_value
 def is_dispatcher(kind: type) -> bool:
     """Whether it is the class of a function that `numba.jit` has made."""
     module = sys.modules.get("numba.core.dispatcher")
-    return module is not None and issubclass(kind, module.Dispatcher)
+    # Not by ancestry: a CUDA kernel's class has a state of another form.
+    return module is not None and (
+        getattr(kind, "_reduce_states", None) is module.Dispatcher._reduce_states
+    )
 
 
 def reduce_dispatcher(jitted: Any) -> Reduced:

@@ -93,11 +93,8 @@ class CodePickler(pickle.Pickler):
             return self._by_name(function)
         code, namespace = function.__code__, function.__globals__
         if code is _SINGLE_DISPATCH_CODE:
-            return (
-                own_code.single_dispatch,
-                (dict(vars(function)["registry"]),),
-                _added_to(function),
-            )
+            registry = dict(vars(function)["registry"])
+            return own_code.single_dispatch, (registry,), _added_to(function)
         found, present, absent = reads(code), {}, []
         home, is_mirrored = self._homes.get(id(namespace)) or self._home(namespace)
         if is_mirrored:
