@@ -75,6 +75,8 @@ def _outline(result: Any) -> Hashable:
     """All of a result but the contents of its tensors."""
     if isinstance(result, (list, tuple)):
         return tuple(map(_outline, result))
+    if isinstance(result, Tensor) and result.is_nested:
+        raise CannotVectorize("it makes a nested tensor, as a padded encoder does in eval mode")
     # repr tells -0.0 from 0.0, and finds NaN equal to NaN.
     return (result.shape, result.dtype) if isinstance(result, Tensor) else repr(result)
 
