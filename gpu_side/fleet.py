@@ -109,6 +109,7 @@ class Fleet:
         timeout: float | None = None,
         on_error: str = "raise",
         default: Any = NO_DEFAULT,
+        compile: bool = False,
         vectorize: bool = False,
         has_aux: bool = False,
         check_finite: bool = False,
@@ -129,6 +130,9 @@ class Fleet:
             timeout: seconds for one sample.
             on_error: ``"raise"``, or ``"skip"`` to warn and leave a failed sample out.
             default: with ``"skip"``, a failed sample's value, which counts in the mean or sum.
+            compile: record one sample's operations, and replay them in native code for later
+                samples. Where that could change the answer, they run as they are, with a warning.
+                It needs the extra ``compile`` on the workers' machines.
             vectorize: run ``fn`` once for a group of samples of equal shapes, as ``torch.vmap``
                 would. Where that could change the answer, they run one at a time, with a warning.
             has_aux: ``fn`` returns ``(value, aux)``, and so does the call. ``aux`` is plain data
@@ -146,7 +150,7 @@ class Fleet:
             [0.5, 0.5, 0.5]
         """
         own = {"has_aux": bool(has_aux), "check_finite": bool(check_finite)}
-        own |= {"vectorize": bool(vectorize), "audit": bool(audit)}
+        own |= {"compile": bool(compile), "vectorize": bool(vectorize), "audit": bool(audit)}
         options = choose(
             LOSS, numpy, timeout, on_error, grad, argnums, default, reduction=reduction, **own
         )
@@ -164,6 +168,7 @@ class Fleet:
         timeout: float | None = None,
         on_error: str = "raise",
         default: Any = NO_DEFAULT,
+        compile: bool = False,
         vectorize: bool = False,
         has_aux: bool = False,
         check_finite: bool = False,
@@ -190,7 +195,7 @@ class Fleet:
         """
         own = {"batch_dims": check_count("batch_dims", batch_dims, 1), "stack": bool(stack)}
         own |= {"has_aux": bool(has_aux), "check_finite": bool(check_finite)}
-        own |= {"vectorize": bool(vectorize), "audit": bool(audit)}
+        own |= {"compile": bool(compile), "vectorize": bool(vectorize), "audit": bool(audit)}
         options = choose(LAYER, numpy, timeout, on_error, grad, argnums, default, **own)
         return Layer(self, fn, options, grad if options.source == VJP else None)
 

@@ -151,6 +151,16 @@ def choose(
     if kind in (LOSS, LAYER):
         arguments |= {"grad": grad, "argnums": argnums}
         own |= _source(kind, grad, numpy)
+        if own.get("compile") and own.get("vectorize"):
+            raise ValueError(
+                "compile=True and vectorize=True cannot be used together. lossfleet.check says "
+                "which of them suits this fn and this fleet."
+            )
+        if own.get("compile") and "source" in own:
+            raise ValueError(
+                f'compile=True needs grad="autograd", not {grad!r}: a tape holds only torch\'s own '
+                "operations, and those of their backward."
+            )
         if own.get("vectorize") and "source" in own:
             raise ValueError(
                 f'vectorize=True needs grad="autograd", not {grad!r}: only torch\'s own operations '

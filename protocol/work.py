@@ -26,6 +26,11 @@ from .trees import Tree
 
 # A failure's text that ends with this and `versions()` gets the trainer's versions too.
 WORKER_HAS = "The worker has"
+# `check` reports a failure with this text, and does not raise it.
+NEEDS_NUMBA = (
+    "compile=True needs numba on the workers' machines. Install it there with "
+    "pip install 'lossfleet[compile]'."
+)
 
 
 class Item(NamedTuple):

@@ -17,9 +17,11 @@ from .outputs import loss_dtype
 def compare_reruns(first: Request, later: Results) -> None:
     results, call = first.exchange.results, first.call
     precision = loss_dtype(call, results) if call.options.kind == LOSS else None
+    # A forward that was replayed has rounded otherwise, and fn may have magnified that.
+    power = 0.25 if first.exchange.plan.request.compile else 0.5
     for index, arrays in sorted(later.redone.items()):
         if not all(
-            _agree(results.array(key, index), now, precision) for key, now in arrays.items()
+            _agree(results.array(key, index), now, precision, power) for key, now in arrays.items()
         ):
             raise SampleError(
                 f"sample {index} had to run again for backward, and gave another output, "
@@ -29,9 +31,9 @@ def compare_reruns(first: Request, later: Results) -> None:
             )
 
 
-def _agree(then: Any, now: Any, precision: Any) -> bool:
+def _agree(then: Any, now: Any, precision: Any, power: float) -> bool:
     if then is None or then.shape != now.shape:
         return False
-    tolerance = np.finfo(then.dtype if precision is None else precision).eps ** 0.5
+    tolerance = np.finfo(then.dtype if precision is None else precision).eps ** power
     scale = np.abs(then[np.isfinite(then)]).max(initial=0)
     return bool(np.allclose(now, then, tolerance, tolerance * scale, equal_nan=True))

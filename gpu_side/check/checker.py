@@ -35,8 +35,8 @@ def check(x: torch.nn.Module, /, *batch: Any, **shared: Any) -> Report:
     Returns:
         A printable report, with ``value_error``, ``gradient_error`` and ``speedup``. Its
         ``changed`` names the state that the loop changes and the fleet does not. It also says
-        what ``vectorize=True`` would gain, or which line prevents that, and how good an estimated
-        gradient is.
+        what ``compile=True`` and ``vectorize=True`` would gain, or which line prevents each, and
+        how good an estimated gradient is.
 
     Raises:
         FleetError: a value or a gradient is wrong, or the samples depend on each other. It is a
@@ -95,7 +95,11 @@ class _Checker:
         loop_seconds = min(loop.run(weights=loop_weights).seconds for _ in range(_TIMED_LOOPS))
         fleet_seconds, tried = trials.time_with_each_option(self._step, run.options)
         return dataclasses.replace(
-            report, loop_seconds=loop_seconds, fleet_seconds=fleet_seconds, trials=tried
+            report,
+            loop_seconds=loop_seconds,
+            fleet_seconds=fleet_seconds,
+            trials=tried,
+            workers=run.workers,
         )
 
     def _require_independence(self, looped: LoopRun, tolerance: float) -> None:

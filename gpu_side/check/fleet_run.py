@@ -42,6 +42,10 @@ class FleetRun:
             if owner == SHARED
         }
 
+    @property
+    def workers(self) -> int:
+        return self._client.workers
+
     def is_trainable(self, key: InputKey) -> bool:
         return (key.key, self._owner(key)) in self._trainable
 

@@ -3,13 +3,15 @@
 import math
 from dataclasses import dataclass
 
+_WORTH_AN_OPTION = 1.2  # times the speed without it
+
 
 @dataclass(frozen=True)
 class Trial:
     """What one option, such as ``vectorize``, does for this call."""
 
     option: str
-    seconds: float | None  # None if the option was set already
+    seconds: float | None  # None if the option was set already, or cannot run
     obstacle: str  # the line of fn that stops the option, and why; or ""
     without_it: str  # what the samples then do
 
@@ -34,6 +36,7 @@ class Report:
     loop_seconds: float = math.nan
     fleet_seconds: float = math.nan
     trials: tuple[Trial, ...] = ()
+    workers: int = 0
     inconclusive: tuple[int, ...] = ()  # the samples that finite differences could not judge
     eps: float | None = None  # a better step for `FiniteDifferences`, if there is one
     agreement: Agreement | None = None
@@ -41,6 +44,14 @@ class Report:
     @property
     def speedup(self) -> float:
         return self.loop_seconds / self.fleet_seconds
+
+    @property
+    def best_option(self) -> str | None:
+        """The name of the option to use at this many samples a worker; None if none gains."""
+        times = {each.option: each.seconds for each in self.trials if not each.obstacle}
+        gains = {name: self.fleet_seconds / seconds for name, seconds in times.items() if seconds}
+        best = max(gains, key=gains.__getitem__, default=None)
+        return best if best and gains[best] >= _WORTH_AN_OPTION else None
 
     @property
     def vectorized_seconds(self) -> float | None:
@@ -67,6 +78,7 @@ class Report:
             f"fleet:          {1000 * self.fleet_seconds:.2f} ms",
             self._on_speed(),
             *map(self._on_trial, self.trials),
+            self._on_best_option(),
             *self._on_gradient(),
         ]
         return "\n".join(filter(None, lines))
@@ -97,6 +109,15 @@ class Report:
             f"With {trial.option}=True it takes {1000 * trial.seconds:.2f} ms: "
             f"{self.fleet_seconds / trial.seconds:.2f} times the speed that it has without."
         )
+
+    def _on_best_option(self) -> str:
+        if not any(each.seconds for each in self.trials):
+            return ""
+        share = self.samples / max(1, self.workers)
+        advice = f"use {self.best_option}=True" if self.best_option else "neither option pays"
+        if self.best_option == "compile":
+            advice += ". It speeds up once a worker has run some tens of samples of each shape"
+        return f"At {share:.3g} sample{'s' * (share != 1)} a worker, {advice}."
 
     def _on_gradient(self) -> list[str]:
         lines = []

@@ -13,11 +13,13 @@ from typing import Protocol
 from ...protocol.errors import FleetError, SampleError
 from ...protocol.machine.threads import JobThread
 from ...protocol.messages import ChunkMessage
-from ...protocol.plans import COMPARE, LOSS, TASK
+from ...protocol.plans import AUTOGRAD, COMPARE, LOSS, TASK
+from ...protocol.work import REFUSED
 from ..inputs import user_warnings
 from ..inputs.buffer_pool import BufferPool
 from ..inputs.call import NO_DEFAULT
 from ..inputs.parts import Store
+from .compiling import DETERMINISTIC
 from .draws import average_draws
 from .history import History, keep_latest
 from .reports import progress
@@ -147,9 +149,13 @@ class Client:
         _join_pieces(request)
         if request.skipped:
             self._report_skipped(request)
-        if request.call.options.vectorize:
-            self.statistics.note_vectorized()
+        options = request.call.options
+        if options.vectorize:
             _review_groups(request)
+        elif options.compile:
+            _review_tapes(request, self.statistics)
+        elif options.source == AUTOGRAD and options.kind != TASK:
+            self.statistics.note_plain_autograd()
 
     def errors_of_skipped(self, request: Request) -> dict[int, SampleError]:
         """Those of a request that has ended, in the samples' order, each able to replay its own."""
@@ -257,6 +263,27 @@ def _review_groups(request: Request) -> None:
         history.warned.warn(
             "vectorize",
             f"{call.name} cannot be vectorized, so its samples run one at a time: {cause}",
+        )
+
+
+def _review_tapes(request: Request, statistics: Statistics) -> None:
+    """Learns from a request that has succeeded under `compile`, and warns if that has ended."""
+    call, last, exchange = request.call, request.last, request.exchange
+    omitted = request.first.skipped if request.first else ()
+    samples = call.count - len(request.skipped) - len(omitted)
+    if exchange.plan.request.compile:
+        found = last.compiling.after(call.plan, samples, exchange.results.not_replayed)
+        last.compiling, cause = found, found.cause
+        counts = found.replayed, found.not_replayed, cause or found.last_cause
+    else:
+        cause = DETERMINISTIC if call.plan.settings.deterministic else last.compiling.cause
+        counts = 0, {REFUSED: samples}, cause
+    if not request.purpose.order:
+        statistics.note_replays(*counts)
+    if cause:
+        what = f"the backward of {call.name}" if request.purpose.order else call.name
+        request.history.warned.warn(
+            "compile", f"{what} cannot be compiled, so its samples run as they are: {cause}."
         )
 
 

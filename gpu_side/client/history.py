@@ -7,6 +7,7 @@ from ..inputs.call import Call
 from ..inputs.parts import Part
 from ..inputs.user_warnings import Once
 from .assignments import Speed
+from .compiling import Compiling
 from .planning import LayerOutput, Plan
 from .vectorizing import Vectorizing
 
@@ -19,10 +20,11 @@ class LastRequest:
     speeds: dict[int, Speed] = field(default_factory=dict)  # by node
     record_bytes: int = 0  # for each unit
     output: LayerOutput | None = None
+    compiling: Compiling = field(default_factory=Compiling)
 
     def copy(self) -> "LastRequest":
         speeds = {node: each.copy() for node, each in self.speeds.copy().items()}
-        return replace(self, speeds=speeds)
+        return replace(self, speeds=speeds, compiling=self.compiling.for_new_loss())
 
     def note_records(self, size: int, units: int) -> None:
         """The room that the next chunk leaves for records shrinks slowly, and grows at once."""
@@ -40,6 +42,7 @@ class History:
     warned: Once = field(default_factory=Once)
     vectorizing: Vectorizing | None = None
     inherited: Vectorizing | None = None  # from the last loss or layer of the same code
+    records_at_once: bool = False  # under `compile`, without waiting until that would pay
 
     def copy(self, warned: bool) -> "History":
         """The history for a new loss, layer or task of the same code.

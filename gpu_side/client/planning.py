@@ -59,6 +59,7 @@ class Signature(NamedTuple):
     call: CallPlan
     purpose: Purpose
     vectorize: int  # as `RequestPlan.vectorize`
+    compile: int  # as `RequestPlan.compile`
     count: int  # type: ignore[assignment]  # of samples
     pieces: int  # of each sample
     retries: int
@@ -107,6 +108,7 @@ def _build(signature: Signature, store: Store) -> Plan:
         output=output,
         summed=summed,
         vectorize=vectorize,
+        compile=signature.compile,
     )
     units = signature.count * signature.pieces
     edges, wide = work.sum_layout(summed) if summed else ([], 0)

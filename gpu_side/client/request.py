@@ -5,7 +5,18 @@ import time
 from collections.abc import Collection, Sequence
 
 from ...protocol.errors import SampleError
-from ...protocol.plans import AUTOGRAD, COMPARE, FINITE, LOSS, SPSA, TOGETHER, VJP, Mode
+from ...protocol.plans import (
+    AUTOGRAD,
+    COMPARE,
+    FINITE,
+    LOSS,
+    RECORD_AT_ONCE,
+    RECORD_WHEN_DUE,
+    SPSA,
+    TOGETHER,
+    VJP,
+    Mode,
+)
 from ..inputs.buffer_pool import BufferPool
 from ..inputs.call import Call
 from ..inputs.snapshot import Snapshot
@@ -106,6 +117,7 @@ class Request:
             call.plan,
             self.purpose,
             self.grouping.how,
+            self._compile() if call.options.compile else 0,
             call.count,
             self._pieces(workers),
             retries,
@@ -132,6 +144,16 @@ class Request:
     def sample_of(self, unit: int) -> int:
         """The index in this call of the sample that a unit belongs to."""
         return unit // self.exchange.plan.request.pieces
+
+    def _compile(self) -> int:
+        """Whether the workers are to use tapes. Second derivatives run as they are."""
+        if (
+            self.purpose.order > 1
+            or self.last.compiling.cause
+            or self.call.plan.settings.deterministic
+        ):
+            return 0
+        return RECORD_AT_ONCE if self.history.records_at_once else RECORD_WHEN_DUE
 
     def _pieces(self, workers: int) -> int:
         """Over how many units each sample's evaluations are spread."""

@@ -73,6 +73,7 @@ class Results:
         self.buffers: list[ChangedBuffer] = []
         self.differences: list[tuple[int, Differences]] = []  # with their samples
         self.slow_imports: list[str] = []
+        self.not_replayed: list[work.NotReplayed] = []
         self.tallies: list[work.Tally] = []
         self.warnings: list[CaughtWarning] = []  # of failed chunks too, which they may explain
 
@@ -109,6 +110,8 @@ class Results:
                     self.logs.append((unit, value))
                 elif name == work.SLOW_IMPORTS:
                     self.slow_imports += map(str, value)
+                elif name == work.NOT_REPLAYED:
+                    self.not_replayed.append(work.NotReplayed(*value))
                 elif name == work.TALLY:
                     self.tallies.append(work.Tally(*value))
                 elif name == work.WARNINGS:

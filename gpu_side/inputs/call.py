@@ -64,6 +64,7 @@ class Options:
     reduction: str = "none"
     batch_dims: int = 1
     stack: bool = False
+    compile: bool = False
     vectorize: bool = False
     has_aux: bool = False
     check_finite: bool = False

@@ -17,7 +17,7 @@ _BY_NODE = (
     "compute_seconds",
     "transfer_seconds",
 )
-_BY_CALLERS = ("calls", "samples", "skipped", "wait_seconds")
+_BY_CALLERS = ("calls", "samples", "skipped", "replayed", "wait_seconds")
 LOCAL = "local"
 
 
@@ -58,8 +58,17 @@ class Statistics:
     def note_slow_imports(self, modules: list[str]) -> None:
         self._slow_imports = list(dict.fromkeys([*self._slow_imports, *modules]))
 
-    def note_vectorized(self) -> None:
-        self._period.vectorized = True
+    def note_plain_autograd(self) -> None:
+        """A call has ended that could have had `compile` or `vectorize`, and had neither."""
+        self._period.has_plain_autograd = True
+
+    def note_replays(self, replayed: int, not_replayed: dict[str, int], cause: str) -> None:
+        """A call has ended under `compile`. `cause` is that of the samples that were refused."""
+        with self._lock:
+            self._callers["replayed"] += replayed
+            if not_replayed:
+                self._period.not_replayed.update(not_replayed)
+                self._period.refusal = cause or self._period.refusal
 
     def note_trainer(self, name: str, began: float, ended: float, waits: bool = False) -> None:
         if ended > self.ready:

@@ -1,9 +1,13 @@
 """Says where the time of some calls went, what limits a step, and what to change."""
 
 import math
-from dataclasses import dataclass
+from collections import Counter
+from dataclasses import dataclass, field
+
+from ....protocol.work import COMPARED, NEW, REFUSED, SLOWER, WAITING
 
 _SHORT_WAIT = 0.003  # seconds a call, of which a round trip is a large share
+_WORTH_VECTORIZING = 4  # samples a worker
 
 
 @dataclass(slots=True)
@@ -14,7 +18,11 @@ class Period:
     ended: float = -math.inf
     waiting: float = 0.0
     packing: float = 0.0  # in taking calls apart, and in assembling their results
-    vectorized: bool = False  # whether one of the calls had the option
+    has_plain_autograd: bool = False  # a call could have had `compile` or `vectorize`
+    not_replayed: Counter[str] = field(
+        default_factory=Counter
+    )  # samples under `compile`, by reason
+    refusal: str = ""  # the last cause of a sample that can have no tape
 
 
 def summarize(period: Period, counts: dict[str, float], workers: int, nodes: int) -> str:
@@ -38,8 +46,11 @@ def summarize(period: Period, counts: dict[str, float], workers: int, nodes: int
     elif busy > 0.7 * waiting:
         limit = "the workers' computing"
         change = "add workers or nodes"
-        if not period.vectorized:
-            change += "; for a loss of many small torch operations, vectorize=True"
+        if period.has_plain_autograd:
+            change += "; for a loss of many small torch operations, compile=True"
+            if counts["samples"] >= _WORTH_VECTORIZING * workers * calls:
+                change += " or vectorize=True"
+            change += " (lossfleet.check tries it)"
     elif counts["samples"] < workers * calls:
         limit = "too few samples a call to give each worker one"
         change = "use larger batches, or submit several calls at once"
@@ -64,9 +75,25 @@ def summarize(period: Period, counts: dict[str, float], workers: int, nodes: int
         f"({counts['samples']:,} samples{skipped}), on {workers} worker{'s' * (workers != 1)}\n"
         f"  Workers: busy {share(busy)} of the time\n"
         f"  Trainer: waited {share(waiting)}, packed {share(packing)}, own work {share(own)}\n"
+        f"{_tapes(period, counts['replayed'])}"
         f"  Limit:   {limit}\n"
         f"  Change:  {change}."
     )
+
+
+def _tapes(period: Period, replayed: float) -> str:
+    """A line on the samples that ran under `compile`, if any did."""
+    others = period.not_replayed
+    if not (replayed or others):
+        return ""
+    reasons = {
+        "awaited a recording": others[NEW] + others[WAITING],
+        "were compared with a tape": others[COMPARED],
+        "are faster without a tape": others[SLOWER],
+        f"can have no tape: {period.refusal}": others[REFUSED],
+    }
+    clauses = [f"{count:,} {reason}" for reason, count in reasons.items() if count]
+    return f"  Tapes:   {'; '.join([f'{replayed:,} samples replayed', *clauses])}\n"
 
 
 def advise_preload(modules: list[str], is_local: bool) -> str:

@@ -38,7 +38,7 @@ class Keys:
             for key, slot in sorted(self._chunk.loaded.slots.items())
             if not slot.is_tensor or key in values.program.read_in_loading
         ]
-        self._of_chunk = _hash(self._of_plan, constant) if constant else self._of_plan
+        self._of_chunk = hash_of(self._of_plan, constant) if constant else self._of_plan
 
     def of(self, sample: Sample, cotangents: Cotangents) -> bytes:
         item = sample.item_record
@@ -47,7 +47,7 @@ class Keys:
         weighed = [[key, each.dtype.str, each.shape] for key, each in flatten(cotangents).items()]
         description = codec.pack([item.trees, item.pickled, item.trainable, weighed])
         arrays = [*self._array_rows, *_arrays_of_item(sample)]
-        return _hash(self._of_chunk + description, map(sample.arrays.__getitem__, arrays))
+        return hash_of(self._of_chunk + description, map(sample.arrays.__getitem__, arrays))
 
 
 def shared_tensors(chunk: OpenChunk) -> list[Slot]:
@@ -84,10 +84,10 @@ def _hash_of_plan(chunk: OpenChunk, trainer: int) -> bytes:
     call = call._replace(program=None, keywords=keywords, timeout=None, skip=False)
     # A handle's id means something only within its trainer.
     description = codec.pack([trainer, call, request.mode.value, request.inputs[0].rows])
-    return _hash(description, map(window, parts))
+    return hash_of(description, map(window, parts))
 
 
-def _hash(description: bytes, arrays: Iterable[Array]) -> bytes:
+def hash_of(description: bytes, arrays: Iterable[Array]) -> bytes:
     hashed = xxh3_128(description)
     for array in arrays:
         hashed.update(array.tobytes())

@@ -82,15 +82,17 @@ class KnownKey:
         self.folder.drop(cause)
         self.branches, self.is_dropped, self.refusal = [], True, cause
 
-    @property
-    def has_enough_branches(self) -> bool:
-        """Whether one more would not pay, as when fn takes a number from a tensor."""
+    def has_enough_branches(self, is_trial: bool) -> bool:
+        """Whether one more would not pay, as when fn takes a number from a tensor.
+
+        A trial is too short to show that a tape lasts, so there it need only fit another sample.
+        """
         if not self.branches:
             return False
         # A sample tries the tapes in turn, and each runs until its guard stops it.
         layout = self.branches[0].layout
         most = min(_MOST_BRANCHES, 2 * layout.plain_seconds / layout.replay_seconds)
-        lasting = sum(branch.has_lasted for branch in self.branches)
+        lasting = sum(is_trial or each.has_lasted for each in self.branches if each.comparisons)
         return len(self.branches) >= min(most, 4 + 2 * lasting)
 
     def _add(self, name: str, comparisons: int, chunk: int) -> bool:

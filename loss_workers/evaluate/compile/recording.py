@@ -191,7 +191,9 @@ class Recording:
                 return arrays
             replayed = layout.result(arrays, self._is_loss)
             seconds.append(perf_counter() - began)
-        layout = layout._replace(replay_seconds=min(seconds))
+        layout = layout._replace(
+            recorded_inputs=keys.hash_of(b"", inputs), replay_seconds=min(seconds)
+        )
         return Recorded(tape, layout, difference(replayed, plain, self._is_loss))
 
     def _at_definition(self, cause: str) -> Obstacle:

@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeAlias
 from ....protocol import seeding, work
 from ....protocol.codec import Array
 from ....protocol.plans import LOSS, RECORD_AT_ONCE
-from ....protocol.work import COMPARED, NEW, REFUSED, SLOWER, WAITING, NotReplayed
+from ....protocol.work import COMPARED, NEEDS_NUMBA, NEW, REFUSED, SLOWER, WAITING, NotReplayed
 from ...tape import Obstacle, load_kernels
 from .. import finite
 from ..gradients.autograd import Cotangents
@@ -23,10 +23,6 @@ from .results import Result, difference
 
 RunUnit: TypeAlias = Callable[[Steps, Sample], None]
 
-_NO_NUMBA = (
-    "compile=True needs numba on the workers' machine, which cannot import it ({error}). Install "
-    "it there with: pip install 'lossfleet[compile]'"
-)
 _DIFFERS = (
     "a replay differed from a plain run in {what}. fn may read something that does not travel "
     "with the call, such as a clock or a package's globals, or it may magnify rounding errors"
@@ -38,6 +34,7 @@ class _Replay(NamedTuple):
     """A sample's result, and the tape that it came from."""
 
     branch: Branch
+    inputs: list[Array]
     result: Result
 
 
@@ -61,7 +58,7 @@ class Compiler:
             try:
                 load_kernels()
             except ImportError as error:
-                raise Misuse(_NO_NUMBA.format(error=error)) from None
+                raise Misuse(f"{NEEDS_NUMBA} Importing it failed: {error}") from None
             self._keys = keys.Keys(self._chunk, trainer)
         self._keys.enter()
         self._known.chunk += 1
@@ -78,7 +75,7 @@ class Compiler:
             replay = self._replay(known, sample, cotangents)
         if not isinstance(replay, _Replay):
             self._run_without_tape(known, sample, cotangents, replay)
-        elif self._takes_comparison(known, replay.branch):
+        elif self._takes_comparison(known, replay):
             self._compare(known, replay, sample, cotangents)
         else:
             self._write(sample, replay.result)
@@ -106,11 +103,12 @@ class Compiler:
                 self._steps.board.begin(sample.unit, self._steps.timeout)
             if branch.draws:
                 seeding.seed(sample.seed, sample.index, 0)
-            arrays = branch.replayer.run(inputs_of(branch.layout, sample, self._shared, cotangents))
+            inputs = inputs_of(branch.layout, sample, self._shared, cotangents)
+            arrays = branch.replayer.run(inputs)
             if not isinstance(arrays, Obstacle):
                 branch.note_served(self._known.chunk)
                 branch.seconds += perf_counter() - began
-                return _Replay(branch, branch.layout.result(arrays, self._is_loss))
+                return _Replay(branch, inputs, branch.layout.result(arrays, self._is_loss))
         assert not isinstance(arrays, list)
         return arrays
 
@@ -126,12 +124,14 @@ class Compiler:
             self._chunk.graphs.samples.pop(sample.unit, None)
         steps.writer.write(sample.unit, *result)
 
-    def _takes_comparison(self, known: KnownKey, branch: Branch) -> bool:
+    def _takes_comparison(self, known: KnownKey, replay: _Replay) -> bool:
         """A comparison holds up its step, so only one worker of a node makes each later one."""
+        branch = replay.branch
         if not branch.comparisons:
             self._known.refresh(known)
         if not branch.comparisons:
-            return True
+            # The recorded inputs have been compared already, and would earn the tape no trust.
+            return keys.hash_of(b"", replay.inputs) != branch.layout.recorded_inputs
         if not branch.is_due_for_comparison:
             return False
         branch.seconds = 0.0
@@ -160,7 +160,7 @@ class Compiler:
     def _run_without_tape(
         self, known: KnownKey, sample: Sample, cotangents: Cotangents, stop: Obstacle | None
     ) -> None:
-        is_hopeless = known.refusal or known.has_enough_branches
+        is_hopeless = known.refusal or known.has_enough_branches(is_trial=not self._patience)
         if not is_hopeless and known.misses >= self._patience:
             self._record(known, sample.unit, cotangents)
         known.misses += 1

@@ -276,5 +276,25 @@ def test_report_names_the_line_that_prevents_vectorizing(local, vectorize):
     assert report.obstacle in str(report)
 
 
+def test_report_advises_compiling_at_one_sample_a_worker(local):
+    def fn(x):
+        for _ in range(300):
+            x = x.sin() + 0.1
+        return x.sum()
+
+    report = check(local.loss(fn), batch(2, 3))
+    assert report.best_option == "compile"
+    assert "At 1 sample a worker, use compile=True" in str(report)
+
+
+def test_report_names_the_line_that_prevents_compiling(inline):
+    def fn(x):
+        return (x.detach().sum().item() * x).sum()
+
+    trial = check(inline.loss(fn), batch(16, 3)).trials[0]
+    assert trial.option == "compile"
+    assert f"test_check.py, line {fn.__code__.co_firstlineno + 1})" in trial.obstacle
+
+
 def test_vectorizing_is_not_tried_with_a_hand_written_gradient(local):
     assert "vectorize" not in str(check(local.loss(cubic, grad="returned"), batch(4, 3)))

@@ -53,18 +53,28 @@ def test_start_up_is_left_out():
     ],
 )
 def test_each_limit_is_named(waiting, packing, changes, words):
-    counts = {"calls": 10, "samples": 320, "skipped": 0, "compute_seconds": 3}
+    counts = {"calls": 10, "samples": 320, "skipped": 0, "replayed": 0, "compute_seconds": 3}
     counts |= {"transfer_seconds": 0} | changes
     assert words in summarize(Period(0, 10, waiting, packing), counts, workers=4, nodes=1)
 
 
-def test_vectorize_is_advised_only_to_calls_without_it(inline):
-    counts = {"calls": 10, "samples": 320, "skipped": 0, "compute_seconds": 34}
-    for vectorize in True, False:
-        inline.summary()
-        inline.loss(torch.sum, vectorize=vectorize)(torch.ones(4, 2))
-        period = Period(0, 10, 9, 0, inline._client.statistics._period.vectorized)
-        assert ("vectorize=True" in summarize(period, counts, workers=4, nodes=1)) != vectorize
+@pytest.mark.parametrize(
+    ("builder", "options", "samples", "advised"),
+    [
+        ("loss", {}, 320, ["compile", "vectorize"]),
+        ("layer", {}, 80, ["compile"]),
+        ("loss", {"vectorize": True}, 320, []),
+        ("loss", {"compile": True}, 320, []),
+        ("loss", {"grad": lossfleet.SPSA()}, 320, []),
+        ("task", {}, 320, []),
+    ],
+)
+def test_an_option_is_advised_only_where_it_applies(inline, builder, options, samples, advised):
+    counts = {"calls": 10, "samples": samples, "skipped": 0, "replayed": 0, "compute_seconds": 34}
+    inline.summary()
+    getattr(inline, builder)(torch.sum, **options)(torch.ones(4, 2))
+    period = Period(0, 10, 9, 0, inline._client.statistics._period.has_plain_autograd)
+    assert re.findall(r"(\w+)=True", summarize(period, counts, workers=4, nodes=1)) == advised
 
 
 def test_every_skip_is_counted_and_warnings_go_on_at_a_falling_rate(fleet):

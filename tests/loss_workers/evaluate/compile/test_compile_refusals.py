@@ -1,0 +1,172 @@
+"""What can have no tape runs as it is, and one warning says why."""
+
+import multiprocessing
+import os
+import re
+import warnings
+from multiprocessing import shared_memory
+
+import numpy as np
+import pytest
+import scripts
+import torch
+from plain import assert_same, loop
+from tapes import BATCH, against_loop, batch, recurrence, replayed_in, warm
+
+
+def only_warning(fleet, step, steps=8):
+    """The text of the one warning in that many steps, of which none may replay a sample."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        assert sum(replayed_in(fleet, step) for _ in range(steps)) == 0
+    [text] = [str(each.message) for each in caught if "compiled" in str(each.message)]
+    return text
+
+
+def reads_memory(x, target):
+    return recurrence(x, target) * float(x.detach().numpy().std())
+
+
+def test_the_warning_names_the_line_and_trying_stops(fleet):
+    criterion = fleet.loss(reads_memory, compile=True)
+    fleet.summary()
+    text = only_warning(fleet, lambda: against_loop(criterion, reads_memory, *batch()))
+    line = reads_memory.__code__.co_firstlineno + 1
+    assert re.search(rf"reads_memory cannot be compiled.*\.numpy\(\).*py, line {line}\)", text)
+    assert all(not each.plans[0].request.compile for each in criterion.history.requests.values())
+    summary = fleet.summary()
+    assert re.search(r"0 samples replayed.*can have no tape.*\.numpy\(\)", summary)
+    assert "compile=True" not in summary
+
+
+def test_a_number_taken_from_each_sample_ends_the_recordings(inline):
+    def fn(x, target):
+        return recurrence(x, target.item())
+
+    criterion = inline.loss(fn, compile=True)
+    text = only_warning(inline, lambda: against_loop(criterion, fn, *batch()), steps=10)
+    assert f"line {fn.__code__.co_firstlineno + 1}), with too many different outcomes" in text
+
+
+def test_a_keyword_that_changes_at_every_step_is_named(inline):
+    criterion, gains = inline.loss(recurrence, compile=True), iter(np.linspace(0, 1, 70).tolist())
+    text = only_warning(inline, lambda: criterion(*batch(2), gain=next(gains)), steps=70)
+    assert "keyword 'gain' changes at every call" in text
+
+
+class Counting:
+    calls = 0
+
+    def __call__(self, x, target):
+        self.calls += 1
+        return recurrence(x, target)
+
+
+def test_python_state_that_changes_is_named(inline):
+    criterion = inline.loss(Counting(), compile=True)
+    assert "Python state in each sample (calls)" in only_warning(
+        inline, lambda: criterion(*batch())
+    )
+
+
+def test_a_buffer_that_changes_is_written_back(inline):
+    def fn(x, target, norm):
+        return recurrence(norm(x[:, None])[:, 0], target)
+
+    norm, criterion = torch.nn.BatchNorm1d(1).double(), inline.loss(fn, compile=True)
+    assert "writes into a shared" in only_warning(inline, lambda: criterion(*batch(), norm=norm))
+    assert norm.num_batches_tracked == 8
+
+
+@pytest.fixture
+def state(request, inline):
+    if request.param == "per_worker object":
+        yield inline.per_worker(dict)
+    elif request.param == "generator of its own":
+        yield {"deep": [np.random.default_rng(0)]}
+    elif request.param == "proxy":
+        with multiprocessing.get_context("fork").Manager() as manager:
+            yield manager.Value("d", 1.0)
+    else:
+        block = shared_memory.SharedMemory(create=True, size=8)
+        yield block
+        block.close()
+        block.unlink()
+
+
+@pytest.mark.parametrize(
+    "state", ["per_worker object", "generator of its own", "proxy", "shared memory"], indirect=True
+)
+def test_state_that_does_not_travel_is_out_of_bounds(inline, state, request):
+    criterion = inline.loss(lambda x, target, state: recurrence(x, target), compile=True)
+    text = only_warning(inline, lambda: criterion(*batch(), state=state), steps=3)
+    assert re.search(f"can reach .*{request.node.callspec.id}", text)
+
+
+def test_a_tape_that_disagrees_is_dropped(inline, monkeypatch):
+    def fn(x, target):
+        # A package's globals do not travel, so no key has this one.
+        return recurrence(x, target) * os.unseen_scale
+
+    monkeypatch.setattr(os, "unseen_scale", 1.0, raising=False)
+    criterion, samples = inline.loss(fn, compile=True), batch(500)
+    warm(inline, lambda: criterion(*batch()))
+    os.unseen_scale = 2.0
+    with pytest.warns(UserWarning, match="a replay differed from a plain run in its value"):
+        assert any(replayed_in(inline, lambda: criterion(*samples)) == 0 for _ in range(20))
+    against_loop(criterion, fn, *batch())
+
+
+def test_a_tape_that_fits_only_its_own_sample_is_never_trusted(inline):
+    def fn(x, target):
+        # What is read with torch's modes set aside becomes a constant of the tape.
+        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+            constant = float(target)
+        return recurrence(x, constant)
+
+    criterion = inline.loss(fn, compile=True)
+    assert only_warning(inline, lambda: against_loop(criterion, fn, *batch()), steps=4)
+
+
+def test_deterministic_algorithms_give_the_plain_bits(inline):
+    criterion, (x, target) = inline.loss(recurrence, reduction="none", compile=True), batch()
+    warm(inline, lambda: criterion(x, target))
+
+    def step():
+        assert torch.equal(criterion(x, target), loop(recurrence, x, target))
+
+    torch.use_deterministic_algorithms(True)
+    try:
+        assert "use_deterministic_algorithms" in only_warning(inline, step, steps=2)
+    finally:
+        torch.use_deterministic_algorithms(False)
+    warm(inline, lambda: criterion(x, target))
+
+
+@pytest.mark.filterwarnings("error:.*cannot be compiled")
+def test_a_rare_branch_without_a_tape_does_not_stop_the_others(inline):
+    def fn(x, target):
+        return reads_memory(x, target) if target > 1 else recurrence(x, target)
+
+    criterion, (x, target) = inline.loss(fn, compile=True), batch()
+    # This is the 33rd sample to run, so it is the first to be recorded.
+    target[32 - BATCH] = 2
+    warm(inline, lambda: assert_same(criterion(x, target), loop(fn, x, target).mean(), [x]), 22)
+
+
+@pytest.mark.slow
+def test_without_numba_the_first_call_names_the_extra(tmp_path):
+    (tmp_path / "numba.py").write_text("raise ImportError('No module named numba')")
+    output = scripts.output(f"""
+        import sys, torch, lossfleet
+        sys.path.insert(0, {str(tmp_path)!r})
+        with lossfleet.Fleet(1) as fleet:
+            x = torch.ones(2, 3, requires_grad=True)
+            try:
+                fleet.loss(torch.sum, compile=True)(x)
+            except lossfleet.FleetError as error:
+                print("raised:", error)
+            print(lossfleet.check(fleet.loss(torch.sum), x))
+    """)
+    assert re.search(r"raised: .*pip install 'lossfleet\[compile\]'", output, re.DOTALL)
+    assert re.search(r"With compile=True, the samples cannot run: .*lossfleet\[compile\]", output)
