@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 JOBS ?= auto
 PYTEST := $(BIN)/python -m pytest -n $(JOBS) --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo test test-core test-integration test-oldest lint docs bench gpu soak sweep
+.PHONY: demo test test-core test-integration test-oldest lint docs bench recipes gpu soak sweep
 
 demo: $(VENV)/.has-examples
 	$(BIN)/python examples/forecast.py
@@ -32,6 +32,11 @@ lint: $(VENV)/.has-dev
 
 docs: $(VENV)/.has-dev
 	$(BIN)/sphinx-build -W --keep-going -q docs docs/_build
+
+# The recipes that need heavy packages, in an environment of their own.
+recipes:
+	$(MAKE) .venv-recipes/.has-recipes VENV=.venv-recipes
+	HF_HUB_OFFLINE=1 .venv-recipes/bin/python -m pytest tests/project/heavy_recipes.py
 
 bench: $(VENV)/.has-bench
 	$(BIN)/python -m benchmarks

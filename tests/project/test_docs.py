@@ -8,13 +8,16 @@ from pathlib import Path
 
 import pytest
 import torch
+from manual import BLOCK
 
 import lossfleet
 
 ROOT = Path(__file__).parents[2]
-BLOCK = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
+# The recipes run one by one, in test_recipes.py.
 PAGES = [
-    p for p in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if BLOCK.search(p.read_text())
+    page
+    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    if BLOCK.search(page.read_text()) and page.name != "recipes.md"
 ]
 
 
