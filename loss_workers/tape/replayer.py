@@ -13,7 +13,20 @@ from .native import opcodes as op
 from .native.interpreter import FINISHED
 from .native.kernels import load_kernels
 from .obstacles import Obstacle
-from .tape import Call, Constant, Input, Load, Release, Run, Step, Store, Tape, View
+from .tape import (
+    Call,
+    Constant,
+    Input,
+    Load,
+    Release,
+    Run,
+    Step,
+    Store,
+    Tape,
+    View,
+    flatten,
+    numpy_dtype,
+)
 
 Array = NDArray[Any]
 Action = Callable[[], None]
@@ -189,28 +202,6 @@ class Replayer:
         return (
             block if isinstance(block, np.ndarray) else block.as_strided((size,), (1,), 0).numpy()
         )
-
-
-@functools.cache
-def numpy_dtype(dtype: torch.dtype) -> np.dtype[Any]:
-    """Raises TypeError if NumPy has no such dtype."""
-    return np.dtype(_NUMPY_NAMES.get(dtype, "no such dtype"))
-
-
-_NUMPY_NAMES = {
-    getattr(torch, name): name
-    for name in (
-        *("bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"),
-        *("float16", "float32", "float64", "complex64", "complex128"),
-    )
-}
-
-
-def flatten(value: Any) -> list[Any]:
-    """The items of an operator's arguments or results, out of their lists and tuples."""
-    if not isinstance(value, (list, tuple)):
-        return [value]
-    return [leaf for item in value for leaf in flatten(item)]
 
 
 def _operator(name: str) -> Any:

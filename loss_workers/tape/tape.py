@@ -5,6 +5,7 @@ stand for whole storages of the recorded run: the inputs, the outputs, and what 
 """
 
 import dataclasses
+import functools
 import mmap
 import os
 import struct
@@ -191,6 +192,28 @@ class Tape:
             return Tape(**fields)
         except (ValueError, struct.error) as error:
             raise ValueError(f"{os.fspath(path)} is not a whole tape: {error}") from None
+
+
+@functools.cache
+def numpy_dtype(dtype: torch.dtype) -> np.dtype[Any]:
+    """Raises TypeError if NumPy has no such dtype."""
+    return np.dtype(_NUMPY_NAMES.get(dtype, "no such dtype"))
+
+
+_NUMPY_NAMES = {
+    getattr(torch, name): name
+    for name in (
+        *("bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"),
+        *("float16", "float32", "float64", "complex64", "complex128"),
+    )
+}
+
+
+def flatten(value: Any) -> list[Any]:
+    """The items of an operator's arguments or results, out of their lists and tuples."""
+    if not isinstance(value, (list, tuple)):
+        return [value]
+    return [leaf for item in value for leaf in flatten(item)]
 
 
 def can_be_saved(value: object) -> bool:

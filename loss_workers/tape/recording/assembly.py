@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 from ..native import opcodes as op
 from ..native.kernels import load_kernels
 from ..native.passes import UNASSIGNED
-from ..replayer import flatten
 from ..scalars.shadows import CallEvent, ConstantEvent, Event, Source, StoreEvent
-from ..tape import Call, Constant, Input, Load, Release, Run, Span, Step, Store, Tape, View
+from ..tape import Constant, Input, Load, Run, Span, Step, Store, Tape, View
+from .call_passes import improve
 from .trace import Trace, checked_numpy_dtype
 
 
@@ -31,7 +31,7 @@ class _Assembly:
         self._rows = trace.table.rows[: trace.table.count]
         self._register_of = np.full(len(self._rows), UNASSIGNED, np.int32)
         self._needed_blocks = {view.block for view in outputs}
-        self._written_blocks: set[int] = set()
+        self._changed_blocks: set[int] = set()  # Those that change after they are made.
         self._live_stores: set[int] = set()
 
     def tape(self) -> Tape:
@@ -57,7 +57,7 @@ class _Assembly:
             indices=np.concatenate(self._indices, dtype=np.int64),
             guards=guards,
             data=np.frombuffer(self._data, np.uint8),
-            steps=_with_releases(steps, self._outputs),
+            steps=tuple(improve(steps, self._outputs, self._changed_blocks)),
             outputs=self._outputs,
             obstacles=tuple(trace.obstacles),
             register_count=register_count,
@@ -74,10 +74,11 @@ class _Assembly:
         for number, (row, event) in reversed(list(enumerate(self._trace.shadows.events))):
             if isinstance(event, CallEvent):
                 self._needed_blocks.update(event.blocks)
-                self._written_blocks.update(event.written)
+                self._changed_blocks.update(event.written)
             elif isinstance(event, StoreEvent) and event.block in self._needed_blocks:
                 uses[row : row + len(event.elements)] = 1
-                self._written_blocks.add(event.block)
+                if not event.is_first:
+                    self._changed_blocks.add(event.block)
                 self._live_stores.add(number)
         return uses
 
@@ -129,7 +130,7 @@ class _Assembly:
                 return Store(event.block, event.dtype, event.size, elements, registers)
             case Input() if event.block in self._needed_blocks:
                 checked_numpy_dtype(event.views[0].dtype)
-                return dataclasses.replace(event, is_written=event.block in self._written_blocks)
+                return dataclasses.replace(event, is_written=event.block in self._changed_blocks)
             case ConstantEvent() if event.block in self._needed_blocks:
                 start = len(self._data)
                 self._data += event.data
@@ -140,20 +141,3 @@ class _Assembly:
         self._indices.append(indices)
         self._index_count += len(indices)
         return Span(self._index_count - len(indices), self._index_count)
-
-
-def _with_releases(steps: list[Step], outputs: tuple[View, ...]) -> tuple[Step, ...]:
-    """Frees each block of a call after the last step that uses it."""
-    seen = {view.block for view in outputs}
-    reversed_steps: list[Step] = []
-    for step in reversed(steps):
-        if isinstance(step, Call):
-            items = flatten([step.arguments, list(step.keywords.values()), step.results])
-            blocks = {item.block for item in items if isinstance(item, View)}
-        else:
-            blocks = {step.block} if isinstance(step, (Load, Store)) else set()
-        if blocks - seen:
-            reversed_steps.append(Release(tuple(sorted(blocks - seen))))
-            seen |= blocks
-        reversed_steps.append(step)
-    return tuple(reversed(reversed_steps))

@@ -23,6 +23,7 @@ class Operator:
     """One overload of an operator."""
 
     name: str  # Such as "add_.Tensor".
+    pure_name: str  # The name of its rule, such as "add.Tensor".
     kind: Kind
     rule: Rule | None
     is_in_place: bool
@@ -48,7 +49,7 @@ def describe(overload: Any) -> Operator:
     )
     is_in_place = packet.endswith("_") and len(written) == 1 and written[0][0] == 0
     pure = packet.removesuffix("_") if is_in_place else packet
-    rule = RULES.get(f"{pure}.{schema.overload_name}" if schema.overload_name else pure)
+    pure_name = f"{pure}.{schema.overload_name}" if schema.overload_name else pure
     name = f"{packet}.{schema.overload_name or 'default'}"
     tensor_count = sum("Tensor" in str(argument.type) for argument in schema.arguments)
     if namespace != "aten":
@@ -65,4 +66,4 @@ def describe(overload: Any) -> Operator:
     else:
         kind = Kind.COMPUTE
     is_random = torch.Tag.nondeterministic_seeded in overload.tags
-    return Operator(name, kind, rule, is_in_place, is_random, written)
+    return Operator(name, pure_name, kind, RULES.get(pure_name), is_in_place, is_random, written)

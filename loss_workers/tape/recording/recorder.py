@@ -7,6 +7,7 @@
 After a refusal they let everything pass, so fn runs to its end.
 """
 
+import gc
 import inspect
 import random
 import sys
@@ -24,9 +25,9 @@ from ....protocol.torch_internals import (
     without_dispatch_modes,
     without_function_modes,
 )
+from ..native.kernels import load_kernels
 from ..obstacles import NoRule, Obstacle, Refused, obstacle_here
-from ..replayer import flatten
-from ..tape import Tape
+from ..tape import Tape, flatten
 from . import native_calls, scalar_indices
 from .assembly import assemble
 from .operators import Kind, Operator, describe
@@ -78,6 +79,7 @@ class Recorder:
     def __init__(
         self, inputs: Sequence[Tensor], shared: Sequence[Tensor] = (), *, max_bytes: int = 200 << 20
     ) -> None:
+        load_kernels()
         self.obstacle: Obstacle | None = None
         self._max_bytes = max_bytes
         self._outermost: FrameType | None = None
@@ -91,6 +93,9 @@ class Recorder:
     def __enter__(self) -> Self:
         self._outermost = sys._getframe(1)
         self._numpy_state, self._random_state = _numpy_state(), random.getstate()
+        # The finalizers of unrelated garbage would count as fn's own calls.
+        self._was_collecting = gc.isenabled()
+        gc.disable()
         self._dispatch_mode.__enter__()
         self._function_mode.__enter__()
         self._other_profile = sys.getprofile()
@@ -101,6 +106,8 @@ class Recorder:
         sys.setprofile(self._other_profile)
         self._function_mode.__exit__(*error)
         self._dispatch_mode.__exit__(*error)
+        if self._was_collecting:
+            gc.enable()
         self._outermost = sys._getframe()
         if _numpy_state() != self._numpy_state:
             self._refuse(_DRAWS_NUMPY)
@@ -160,10 +167,15 @@ class Recorder:
             self._refuse(f"uses a tensor of the class {subclasses[0].__name__}")
         elif operator.kind is Kind.UNSAFE:
             self._refuse(f"calls the operator {operator.name}, which no tape can hold")
-        elif operator.kind is Kind.COMPUTE or operator.kind is Kind.LIFT:
-            if operator.kind is Kind.LIFT and _numpy_state() != self._numpy_state:
-                self._refuse(_DRAWS_NUMPY)
+        elif operator.kind is Kind.COMPUTE:
             self._attempt(self._trace.add, operator, overload, arguments, keywords, result)
+        elif operator.kind is Kind.LIFT:
+            if _numpy_state() != self._numpy_state:
+                self._refuse(_DRAWS_NUMPY)
+            self._attempt(self._trace.add_constant, result)
+        elif not isinstance(arguments[0], Tensor):
+            # Backward takes the conjugate of a complex number as a view.
+            self._attempt(self._trace.add_constant, result)
         elif operator.kind is Kind.RESHAPE_IN_PLACE and id(arguments[0]) in self._shared:
             self._refuse(_WRITES_SHARED)
         elif operator.name.startswith("as_strided"):
@@ -187,6 +199,8 @@ class Recorder:
             return result
         elif name in _FACTORIES and any(map(_lists_tensors, (*arguments, *keywords.values()))):
             self._refuse(_BUILDS)
+        elif function is torch.nn.functional.one_hot:
+            return scalar_indices.one_hot(*arguments, **keywords)
         elif name in _HIDDEN_READERS:
             self._guard_integers(flatten([arguments, list(keywords.values())]))
         elif function == _SET_DATA and id(arguments[0]) in self._shared:

@@ -59,6 +59,13 @@ def set_item(x: Tensor, items: tuple[Any, ...], places: dict[int, int], value: A
     view[indices] = value.clone() if isinstance(value, Tensor) else value
 
 
+def one_hot(input: Tensor, num_classes: int = -1) -> Tensor:
+    """Torch's own turns the smallest and the largest label into Python numbers, to check them."""
+    if num_classes < 1 or input.dtype is not torch.int64 or not input.numel():
+        return torch.nn.functional.one_hot(input, num_classes)
+    return input.new_zeros(*input.shape, num_classes).scatter_(-1, input.unsqueeze(-1), 1)
+
+
 def _split(
     x: Tensor, items: tuple[Any, ...], places: dict[int, int]
 ) -> tuple[Tensor, tuple[Tensor, ...]]:

@@ -9,12 +9,10 @@ from torch import Tensor
 
 from ..native import opcodes as op
 from ..obstacles import NoRule, Obstacle, Refused
-from ..replayer import flatten, numpy_dtype
 from ..rules import ROUNDINGS, Operation
 from ..scalars.expressions import Scalars
 from ..scalars.shadows import (
     HELD_DTYPES,
-    MOST_INPUT_LOADS,
     CallEvent,
     ConstantEvent,
     Shadow,
@@ -22,13 +20,8 @@ from ..scalars.shadows import (
     is_plain,
 )
 from ..scalars.table import Rows, Table, fits_registers
-from ..tape import Call, View, can_be_saved
-from .operators import BATCH_NORMS, Kind, Operator
-
-# An operation that needs more instructions than this is faster as a call of torch.
-WIDE = 2500
-# Once half of the table is used, only far smaller operations still become instructions.
-WIDE_WHEN_CROWDED = 200
+from ..tape import Call, View, can_be_saved, flatten, numpy_dtype
+from .operators import BATCH_NORMS, Operator
 
 
 class Trace:
@@ -51,9 +44,6 @@ class Trace:
         result: Any,
     ) -> None:
         """Records an operation that torch has just carried out."""
-        if operator.kind is Kind.LIFT:
-            self._add_constant(result)
-            return
         if operator.rule is not None:
             try:
                 self._apply_rule(operator, overload, arguments, keywords, result)
@@ -77,7 +67,7 @@ class Trace:
             if first.dtype not in ROUNDINGS or not first.is_cpu:
                 raise NoRule
             rounding = ROUNDINGS[first.dtype]
-        table.allowance = WIDE if 2 * table.count < len(table.rows) else WIDE_WHEN_CROWDED
+        table.allowance = table.widest
         operation = Operation(
             overload, result, rounding, operator.is_in_place, table, self.shadows, self._guard
         )
@@ -102,7 +92,8 @@ class Trace:
     def _obstacle(self, cause: str) -> int:
         return self.obstacles.setdefault(self._blame(cause), len(self.obstacles))
 
-    def _add_constant(self, tensor: Tensor) -> None:
+    def add_constant(self, tensor: Tensor) -> None:
+        """Records a tensor that was made from Python's or NumPy's values."""
         if self.shadows.is_known(tensor):
             return
         storage = tensor.untyped_storage()
@@ -111,7 +102,7 @@ class Trace:
         is_borrowed = not storage.resizable()
         contents = memory.numpy()
         values = contents.view(checked_numpy_dtype(tensor.dtype))
-        is_held = tensor.dtype in HELD_DTYPES and len(values) <= MOST_INPUT_LOADS
+        is_held = tensor.dtype in HELD_DTYPES and len(values) <= self.table.widest
         if is_held and (tensor.dtype is not torch.int64 or fits_registers(values)):
             shadow = self.shadows.create(tensor, None)
             shadow.rows = self.table.constants(values)

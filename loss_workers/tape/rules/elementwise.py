@@ -34,7 +34,10 @@ def formula(names: str) -> Callable[[Formula], Formula]:
 def comparison(name: str, compare: Callable[[Scalars, Scalars], Scalars]) -> None:
     @rule(f"{name}.Tensor {name}.Scalar")
     def apply(operation: Operation, x: Tensor, y: Tensor | float) -> Scalars:
-        operation.compute_in(torch.result_type(x, y))
+        dtype = torch.result_type(x, y)
+        # The error codes of linear algebra are int32.
+        is_small = dtype is torch.int32 and isinstance(y, int) and abs(y) < 2**31
+        operation.compute_in(torch.int64 if is_small else dtype)
         return compare(operation.operand(x), operation.operand(y))
 
 
@@ -148,16 +151,6 @@ def sigmoid(x: Scalars) -> Scalars:
 def clamp(x: Scalars, low: Operand | None = None, high: Operand | None = None) -> Scalars:
     x = x if low is None else x.maximum(low)
     return x if high is None else x.minimum(high)
-
-
-@formula("hardtanh")
-def hardtanh(x: Scalars, low: Operand = -1, high: Operand = 1) -> Scalars:
-    return clamp(x, low, high)
-
-
-@formula("hardtanh_backward")
-def hardtanh_backward(grad: Scalars, x: Scalars, low: Scalars, high: Scalars) -> Scalars:
-    return where((x <= low) | (x >= high), 0, grad)
 
 
 @formula("softplus")

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from ..scalars.expressions import Scalars, zeros
-from ..scalars.shadows import MOST_INPUT_LOADS
 from .operation import Operation, only_if, rule
 
 
@@ -21,13 +20,13 @@ def make_zeros(operation: Operation, *_: Any, **__: Any) -> Scalars:
 @rule("ones ones_like new_ones full full_like new_full scalar_tensor fill.Scalar")
 def make_full(operation: Operation, *_: Any, **__: Any) -> Scalars:
     result = operation.result
-    only_if(0 < result.numel() <= MOST_INPUT_LOADS)
+    only_if(0 < result.numel() <= operation.table.widest)
     return operation.operand(result.as_strided((), ()).item())
 
 
 @rule("arange arange.start arange.start_step linspace eye eye.m")
 def make_constant(operation: Operation, *_: Any, **__: Any) -> Scalars:
-    only_if(operation.result.numel() <= MOST_INPUT_LOADS)
+    only_if(operation.result.numel() <= operation.table.widest)
     rows = operation.table.constants(operation.result.numpy())
     return Scalars(operation.table, rows, operation.rounding)
 

@@ -52,7 +52,6 @@ def reduction(names: str, reduce: Callable[[Scalars], Scalars]) -> None:
 
 
 reduction("mean mean.dim", lambda x: total(x) / len(x.rows))
-reduction("prod prod.dim_int", lambda x: x.reduce(op.MULTIPLY))
 reduction("amax max", lambda x: x.reduce(op.MAXIMUM))
 reduction("amin min", lambda x: x.reduce(op.MINIMUM))
 reduction("all all.dim _is_all_true", lambda x: x.reduce(op.AND))
@@ -63,6 +62,15 @@ reduction("any any.dim _is_any_true", lambda x: x.reduce(op.OR))
 def sum_of(operation: Operation, x: Tensor, dims: Dims = None, *_: Any, **__: Any) -> Scalars:
     terms = gather_dims(operation.operand(x), dims)
     return total(terms, None if operation.is_in_backward else 0)
+
+
+@rule("prod prod.dim_int")
+def prod(operation: Operation, x: Tensor, dims: Dims = None, *_: Any, **__: Any) -> Scalars:
+    result = gather_dims(operation.operand(x), dims).reduce(op.MULTIPLY)
+    # While it is recorded, the backward takes a formula that spreads NaN otherwise.
+    only_if(operation.result.isfinite().all())
+    operation.require(result.isfinite(), "computes a product that is not finite")
+    return result
 
 
 def extreme(name: str, code: int) -> None:

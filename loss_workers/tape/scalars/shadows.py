@@ -29,10 +29,6 @@ HELD_DTYPES = frozenset(
     getattr(torch, name)
     for name in ["float32", "float64", "bool", "uint8", "int8", "int16", "int32", "int64"]
 )
-# A rule may load this many elements of an input, or of what torch has returned. For more of the
-# latter, it is cheaper to stay in torch than to go to the registers and, most likely, back.
-MOST_INPUT_LOADS = 4096
-MOST_RESULT_LOADS = 100
 
 
 @dataclass(slots=True, eq=False)
@@ -76,6 +72,7 @@ class StoreEvent:
     dtype: torch.dtype
     size: int
     elements: NDArray[np.intp]
+    is_first: bool  # Whether this makes the block.
 
 
 @dataclass(frozen=True, slots=True)
@@ -194,16 +191,16 @@ class Shadows:
         is_inside = (
             shadow.origin <= tensor.storage_offset() and _end(tensor) <= shadow.origin + shadow.size
         )
-        if shadow.has_gaps or not is_inside:
+        if shadow.is_input and (shadow.has_gaps or not is_inside):
             raise Refused("uses as_strided on an input that is a part of a larger tensor")
 
     def view_in_block(self, tensor: Tensor) -> View:
         """Brings the tensor's block up to date, and returns the tensor's place in it."""
         shadow = self.find(tensor)
         if shadow.has_unstored and shadow.rows is not None:
-            before = 0 if shadow.stored_rows is None else shadow.stored_rows
-            elements = np.flatnonzero(shadow.rows != before)
-            self.add_event(StoreEvent(shadow.block, shadow.dtype, shadow.size, elements))
+            is_first = shadow.stored_rows is None
+            elements = np.flatnonzero(shadow.rows != (0 if is_first else shadow.stored_rows))
+            self.add_event(StoreEvent(shadow.block, shadow.dtype, shadow.size, elements, is_first))
             self.table.append(elements.shape, op.STORE, shadow.rows[elements])
             shadow.has_unstored, shadow.stored_rows = False, None
         return _view(shadow, tensor)
@@ -227,8 +224,7 @@ class Shadows:
         return shadow
 
     def _load(self, shadow: Shadow, tensor: Tensor, any_size: bool) -> None:
-        most = MOST_INPUT_LOADS if shadow.is_input else MOST_RESULT_LOADS
-        most = shadow.size if any_size else most
+        most = shadow.size if any_size else self.table.widest
         if shadow.dtype not in HELD_DTYPES or (shadow.rows is None and _reach(tensor) > most):
             raise NoRule
         if shadow.dtype is torch.int64 and not fits_registers(tensor.numpy()):

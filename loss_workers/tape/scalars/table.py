@@ -16,6 +16,11 @@ Rows = NDArray[np.int32]  # Numbers of rows, in the shape of a tensor.
 ZERO: Rows = np.zeros((), np.int32)
 ZERO.flags.writeable = False
 
+# An operation that needs more instructions, or more loads, is faster as a call of torch.
+WIDE = 4200
+# Once half of the table is used, operations must be this small, so that a long sample still fits.
+WIDE_WHEN_CROWDED = 500
+
 _ROW_BYTES = 16
 _SLOW_COST = 4
 _RECENT_ROWS = 1 << 15
@@ -39,6 +44,11 @@ class Table:
         self._simplified = 1
         self._recent = np.zeros(_RECENT_ROWS, np.int32)
         self._constants: dict[tuple[float, float, int], Rows] = {}
+
+    @property
+    def widest(self) -> int:
+        """The cost of the widest operation that should become instructions."""
+        return WIDE if 2 * self.count < len(self.rows) else WIDE_WHEN_CROWDED
 
     def emit(self, code: int, a: Rows, b: Rows = ZERO, c: Rows = ZERO) -> Rows:
         """Adds one instruction for each element of the operands, which broadcast."""

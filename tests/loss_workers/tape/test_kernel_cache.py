@@ -1,0 +1,66 @@
+"""The native code is compiled once for a machine, whatever happens to a process that is at it."""
+
+import os
+import tempfile
+import threading
+
+import filelock
+import pytest
+
+from lossfleet.loss_workers.tape.native import kernels
+
+load_afresh = kernels.load_kernels.__wrapped__
+
+
+@pytest.fixture
+def compilations(tmp_path, monkeypatch):
+    """Stands in for numba, which takes seconds. Lists the folders in which it had to compile."""
+    folders = []
+
+    def compile_slowly(numba, folder):
+        if not (folder / "code").exists():
+            folders.append(folder)
+            threading.Event().wait(0.1)
+            (folder / "code").touch()
+
+    monkeypatch.setattr(kernels, "_compile", compile_slowly)
+    monkeypatch.setattr(kernels.platformdirs, "user_cache_path", lambda name: tmp_path / "cache")
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    return folders
+
+
+def test_of_many_that_start_together_one_compiles(compilations):
+    threads = [threading.Thread(target=load_afresh) for _ in range(8)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert len(compilations) == 1
+
+
+def test_a_holder_of_the_lock_that_is_stuck_is_not_awaited_for_long(compilations, monkeypatch):
+    monkeypatch.setattr(kernels, "LONGEST_WAIT_SECONDS", 0.05)
+    with kernels._cache_folder() as folder, filelock.FileLock(folder / "lock"):
+        load_afresh()
+    assert compilations == [folder]
+
+
+def test_without_a_cache_folder_a_private_temporary_one_serves(compilations, tmp_path):
+    (tmp_path / "cache").touch()
+    load_afresh()
+    load_afresh()
+    (folder,) = compilations
+    assert folder.parent == tmp_path and folder.stat().st_mode & 0o777 == 0o700
+
+    # Code that others could have replaced is not loaded.
+    os.chmod(folder, 0o777)
+    load_afresh()
+    assert len(compilations) == 2 and compilations[1] != folder
+
+
+def test_numba_finds_its_code_again_outside_the_installed_package():
+    kernels.load_kernels()
+    statistics = load_afresh().interpret.stats
+    assert statistics.cache_hits and not statistics.cache_misses
+    with kernels._cache_folder() as folder:
+        assert statistics.cache_path.startswith(str(folder))
