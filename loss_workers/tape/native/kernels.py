@@ -20,7 +20,7 @@ from . import interpreter, opcodes, passes
 
 # Compiling takes a few seconds. The system frees the lock of a process that dies, and this bounds
 # the wait for one that is stopped.
-LONGEST_WAIT_SECONDS = 30.0
+LONGEST_WAIT_SECONDS = 15.0
 
 
 @dataclass(frozen=True)
@@ -42,20 +42,17 @@ def load_kernels() -> Kernels:
         extending.register_jitable(error_model="numpy", forceinline=True)(helper)
     with _cache_folder() as folder:
         is_filled = folder / "filled"
-        if is_filled.exists():
-            return _compile(numba, folder)
-        lock = filelock.FileLock(folder / "lock")
-        with contextlib.suppress(filelock.Timeout):
-            lock.acquire(timeout=LONGEST_WAIT_SECONDS)
-        try:
-            # Those that waited behind the first process read its work side by side.
-            if is_filled.exists():
-                lock.release()
-            kernels = _compile(numba, folder)
-            is_filled.touch()
-            return kernels
-        finally:
-            lock.release()
+        # If the holder of a lock is stuck, one of those that wait takes over under the next lock.
+        turn = 0
+        while not is_filled.exists():
+            lock = filelock.FileLock(folder / f"lock-{turn}", timeout=LONGEST_WAIT_SECONDS)
+            with contextlib.suppress(filelock.Timeout), lock:
+                if not is_filled.exists():
+                    kernels = _compile(numba, folder)
+                    is_filled.touch()
+                    return kernels
+            turn += 1
+        return _compile(numba, folder)
 
 
 def _compile(numba: Any, folder: Path) -> Kernels:

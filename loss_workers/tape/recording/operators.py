@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import DispatchKey
 
 from ....protocol.torch_internals import schema_of
 from ..rules.operation import RULES, Rule
@@ -15,6 +16,7 @@ class Kind(enum.Enum):
     RESHAPE_IN_PLACE = enum.auto()  # Changes a tensor's shape or strides, and none of its values.
     LIFT = enum.auto()  # Announces a tensor that was made from Python's or NumPy's values.
     COMPUTE = enum.auto()
+    COMPOSITE = enum.auto()  # Is made of other operators. Only inference mode leaves one whole.
     UNSAFE = enum.auto()
 
 
@@ -56,6 +58,8 @@ def describe(overload: Any) -> Operator:
         name, kind = f"{namespace}::{packet}", Kind.UNSAFE
     elif packet in _UNSAFE:
         kind = Kind.UNSAFE
+    elif _is_composite(overload) and pure_name not in RULES:
+        kind = Kind.COMPOSITE
     elif packet == "lift_fresh":
         kind = Kind.LIFT
     elif torch.Tag.inplace_view in overload.tags:
@@ -67,3 +71,8 @@ def describe(overload: Any) -> Operator:
         kind = Kind.COMPUTE
     is_random = torch.Tag.nondeterministic_seeded in overload.tags
     return Operator(name, pure_name, kind, RULES.get(pure_name), is_in_place, is_random, written)
+
+
+def _is_composite(overload: Any) -> bool:
+    has_kernel = overload.has_kernel_for_dispatch_key
+    return has_kernel(DispatchKey.CompositeImplicitAutograd) and not has_kernel(DispatchKey.CPU)

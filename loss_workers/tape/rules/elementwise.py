@@ -252,7 +252,7 @@ def _logical(names: str, combine: Callable[..., Scalars]) -> None:
 
 
 _logical("logical_and bitwise_and.Tensor", Scalars.__and__)
-_logical("logical_or bitwise_or.Tensor", Scalars.__or__)
+_logical("logical_or bitwise_or.Tensor", lambda x, y: x | y)
 _logical("logical_xor bitwise_xor.Tensor", Scalars.ne)
 _logical("logical_not bitwise_not", lambda x: x.eq(0))
 

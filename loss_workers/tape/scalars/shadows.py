@@ -53,6 +53,8 @@ class Shadow:
     borrowed: tuple[NDArray[Any], NDArray[Any]] | None = None
     # For a copy that stands for a view: the viewed storage, and its `write_count` at that time.
     original: "tuple[Shadow, int] | None" = None
+    # The block of such a copy that was written, until the copy has been written back to this one.
+    awaited_block: int | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -138,6 +140,8 @@ class Shadows:
             raise Refused("reads a tensor that it was not given and did not make")
         if shadow.borrowed and not _is_unchanged(tensor, *shadow.borrowed):
             raise Refused("changes a NumPy array whose memory a tensor shares")
+        if shadow.awaited_block is not None:
+            raise Refused("indexes a tensor by a tensor, and writes into that view")
         if shadow.original and shadow.original[0].write_count != shadow.original[1]:
             raise Refused("indexes a tensor by a tensor, and then changes it while that view lives")
         return shadow
@@ -178,12 +182,23 @@ class Shadows:
         if shadow.why_read_only:
             raise Refused(shadow.why_read_only)
         shadow.write_count += 1
+        if shadow.original:
+            viewed = shadow.original[0]
+            self.note_write(viewed)
+            viewed.awaited_block, shadow.original = shadow.block, (viewed, viewed.write_count)
 
     def note_stand_in(self, copy: Tensor, viewed: Tensor) -> None:
         """Notes a copy that fn takes for a view. No write may show the difference."""
         shadow, original = self.find(copy), self.find(viewed)
         shadow.original = original.original or (original, original.write_count)
-        shadow.why_read_only = "indexes a tensor by a tensor, and writes into that view"
+        if original.original:
+            shadow.why_read_only = "indexes a tensor by tensors, and writes into that view"
+
+    def note_write_back(self, copy: Tensor) -> None:
+        """Notes that a stand-in is about to be written to the place that it was copied from."""
+        shadow = self.find(copy)
+        if shadow.original and shadow.original[0].awaited_block == shadow.block:
+            shadow.original[0].awaited_block = None
 
     def check_strided_view(self, tensor: Tensor) -> None:
         """`as_strided` could reach the memory around an input, which a replay is not given."""
@@ -258,15 +273,20 @@ def _all_rows(shadow: Shadow) -> Rows:
 
 
 def _rows_of(shadow: Shadow, tensor: Tensor) -> Rows:
-    offset = tensor.storage_offset() - shadow.origin
-    shape = tensor.shape
+    rows, offset, strides = (
+        _all_rows(shadow),
+        tensor.storage_offset() - shadow.origin,
+        tensor.stride(),
+    )
+    if not strides:
+        return rows[offset, ...]
     if tensor.is_contiguous():
-        return np.ndarray(shape, np.int32, shadow.rows, 4 * offset if tensor.numel() else 0)
-    return np.ndarray(shape, np.int32, shadow.rows, 4 * offset, [4 * n for n in tensor.stride()])
+        return rows[offset : offset + tensor.numel()].reshape(tensor.shape)
+    return np.ndarray(tensor.shape, np.int32, rows, 4 * offset, [4 * each for each in strides])
 
 
 def _view(shadow: Shadow, tensor: Tensor) -> View:
-    offset = tensor.storage_offset()
+    offset = int(tensor.storage_offset())
     if shadow.origin:
         offset -= shadow.origin * shadow.dtype.itemsize // tensor.itemsize
     flags = tensor.is_conj(), tensor.is_neg()

@@ -34,7 +34,7 @@ class Table:
     """
 
     def __init__(self, max_bytes: int) -> None:
-        self._max_bytes = max_bytes
+        self.too_long = f"is too long to record in {max_bytes / 2**20:.3g} MiB"
         # The system lends these pages only as they are written.
         self.rows = np.empty((min(max_bytes // _ROW_BYTES + 1, op.MOST_REGISTERS), 4), np.int32)
         self.values = self.rows.view(np.float64)
@@ -68,10 +68,10 @@ class Table:
         size = math.prod(shape)
         self.spend(size)
         step = size // shape[0] if size else 0
-        previous = np.arange(self.count - step, self.count - step + size, dtype=np.int32)
-        previous = previous.reshape(shape)
+        first = self.count - step
+        previous = np.arange(first, first + size, dtype=np.int32).reshape(shape)
         previous[:1] = initial
-        return self.append(shape, code, *operands, previous)
+        return self.append(shape, code, *(*operands, previous))
 
     def append(self, shape: tuple[int, ...], code: int, a: Any, b: Any = 0, c: Any = 0) -> Rows:
         """Adds rows without counting their cost."""
@@ -118,7 +118,7 @@ class Table:
     def _reserve(self, size: int) -> int:
         start = self.count
         if start + size > len(self.rows):
-            raise Refused(f"is too long to record in {self._max_bytes / 2**20:.3g} MiB")
+            raise Refused(self.too_long)
         self.count = start + size
         return start
 

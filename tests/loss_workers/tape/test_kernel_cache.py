@@ -29,19 +29,23 @@ def compilations(tmp_path, monkeypatch):
     return folders
 
 
-def test_of_many_that_start_together_one_compiles(compilations):
+def load_together():
     threads = [threading.Thread(target=load_afresh) for _ in range(8)]
     for thread in threads:
         thread.start()
     for thread in threads:
         thread.join()
+
+
+def test_of_many_that_start_together_one_compiles(compilations):
+    load_together()
     assert len(compilations) == 1
 
 
-def test_a_holder_of_the_lock_that_is_stuck_is_not_awaited_for_long(compilations, monkeypatch):
-    monkeypatch.setattr(kernels, "LONGEST_WAIT_SECONDS", 0.05)
-    with kernels._cache_folder() as folder, filelock.FileLock(folder / "lock"):
-        load_afresh()
+def test_one_takes_over_from_a_holder_of_the_lock_that_is_stuck(compilations, monkeypatch):
+    monkeypatch.setattr(kernels, "LONGEST_WAIT_SECONDS", 1.0)
+    with kernels._cache_folder() as folder, filelock.FileLock(folder / "lock-0"):
+        load_together()
     assert compilations == [folder]
 
 

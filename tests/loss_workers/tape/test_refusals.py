@@ -1,5 +1,6 @@
 """A run that a tape could get wrong is refused with its line, and still runs to its end."""
 
+import collections
 import logging
 import random
 import socket
@@ -69,6 +70,13 @@ def read_a_stale_view(x):
     return view + 1
 
 
+def write_a_view_back_elsewhere(x):
+    place = x.argmax()
+    view = x[place].add_(1)
+    place -= 1
+    x[place] = view
+
+
 def rebind_data(_):
     WEIGHT.data = torch.ones(3)
 
@@ -122,7 +130,10 @@ REFUSED = [
     (write_through_numpy, "NumPy array"),
     (change_an_array_later, "changes a NumPy array"),
     (catch_an_error, "gets an error"),
-    (lambda x: x[x.argmax()].add_(1), "writes into that view"),
+    (lambda x: x[x.argmax()].add_(1) + x, "writes into that view"),
+    (write_a_view_back_elsewhere, "writes into that view"),
+    (lambda x: WEIGHT[x.argmax()].add_(1), "shared"),
+    (lambda x: torch.tensor(collections.deque([x[0]])), "torch.stack"),
     (read_a_stale_view, "while that view lives"),
 ]
 

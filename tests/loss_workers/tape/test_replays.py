@@ -119,6 +119,16 @@ def test_draws_are_those_of_the_plain_run():
     assert tape.draws and not record(torch.sin, x).draws
 
 
+def test_inference_mode_leaves_no_operator_whole():
+    def fn(x):
+        return F.linear(x.T.reshape(2, 3), x.double().float()).square() if x.sum() > 0 else x
+
+    with torch.inference_mode():
+        tape = record(fn, torch.rand(2, 3))
+        assert calls_in(tape) == []
+        assert_replays(Replayer(tape), fn, torch.rand(2, 3))
+
+
 def test_a_layer_replays_in_both_directions():
     def layer(x):
         return x.cumsum(0).tanh().sort().values
