@@ -61,7 +61,10 @@ class Trace:
         result: Any,
     ) -> None:
         table = self.table
-        first = result[0] if isinstance(result, tuple) else result
+        first = result
+        if isinstance(result, tuple):
+            # A backward gives None for a gradient that nobody wants.
+            first = next((tensor for tensor in result if tensor is not None), None)
         rounding = op.TO_FLOAT64
         if isinstance(first, Tensor):
             if first.dtype not in ROUNDINGS or not first.is_cpu:
@@ -75,11 +78,12 @@ class Trace:
         values = operator.rule(operation, *arguments, **keywords)
         if values is None:
             return
-        if rounding == op.TO_INTEGER and values_overflow(operator, first):
+        if rounding == op.TO_INTEGER and _overflows_registers(operator, first):
             raise NoRule
         if isinstance(values, tuple):
             for tensor, each in zip(result, values, strict=True):
-                self.shadows.create(tensor, _shaped_as(tensor, each.rows))
+                if tensor is not None:
+                    self.shadows.create(tensor, _shaped_as(tensor, each.rows))
         elif operator.is_in_place:
             self.shadows.write(result, _shaped_as(result, values.rows))
         else:
@@ -162,7 +166,7 @@ class Trace:
         return view
 
 
-def values_overflow(operator: Operator, integers: Tensor) -> bool:
+def _overflows_registers(operator: Operator, integers: Tensor) -> bool:
     """Whether a register could not hold these results. Torch is then called in every replay."""
     return "empty" not in operator.name and not fits_registers(integers.numpy())
 

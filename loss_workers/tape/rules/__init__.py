@@ -5,7 +5,7 @@ It raises `NoRule` for arguments that it does not cover, and the tape then calls
 rule costs speed, never the answer. Every rule is swept against its operator by the tests.
 """
 
-from . import elementwise, indexing, linalg, moves, readings, reductions
+from . import elementwise, indexing, linalg, moves, networks, readings, reductions
 from .operation import ROUNDINGS, RULES, Operation
 
 __all__ = [
@@ -16,6 +16,7 @@ __all__ = [
     "indexing",
     "linalg",
     "moves",
+    "networks",
     "readings",
     "reductions",
 ]

@@ -199,10 +199,13 @@ def trace(operation: Operation, x: Tensor) -> Scalars:
 @rule("mse_loss")
 def mse_loss(operation: Operation, x: Tensor, target: Tensor, reduction: int = MEAN) -> Scalars:
     error = operation.operand(x) - operation.operand(target)
-    squares = error * error
+    return reduce_loss(error * error, reduction)
+
+
+def reduce_loss(losses: Scalars, reduction: int) -> Scalars:
     if reduction == NO_REDUCTION:
-        return squares
-    return total(squares.reshape(-1)) / (squares.rows.size if reduction == MEAN else 1)
+        return losses
+    return total(losses.reshape(-1)) / (losses.rows.size if reduction == MEAN else 1)
 
 
 @rule("mse_loss_backward")

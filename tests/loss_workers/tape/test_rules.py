@@ -81,11 +81,10 @@ MOVING = [
         "x.T.reshape(-1)",
     ),
     *("empty_like(x).copy_(z)", "x.new_empty(2).fill_(s)", "x.zero_()", "x.fill_(3)"),
-    *(
-        "(zeros(2), ones(2), full((2,), 2.5), eye(2), eye(2, 3), empty_strided((2,), (1,)).zero_(), x)",
-    ),
-    *("(zeros_like(x), ones_like(x), full_like(x, 2), x.new_ones(2), x.new_full((2,), -0.0))",),
-    *("(arange(3), arange(1, 3), arange(0, 1, 0.25), tensor([1.5, -0.0]), x)",),
+    "(zeros(2), ones(2), full((2,), 2.5), eye(2), eye(2, 3), x)",
+    "(zeros_like(x), ones_like(x), full_like(x, 2), x.new_ones(2), x.new_full((2,), -0.0))",
+    "(arange(3), arange(1, 3), arange(0, 1, 0.25), tensor([1.5, -0.0]), x)",
+    "(empty_strided((2,), (1,)).zero_(), x)",
     *("x.new_empty_strided((2,), (1,)).zero_()", "(x.T.clone(), z.expand(2, 4).clone())"),
     *("x[i]", "x[i, j]", "x[:, i]", "x[i - 3]", "x[g]", "b[:, i, j]", "b[i % 2, :, j]"),
     *("x[i[:, None], j]", "x[arange(3), i]", "x[[2, 0, 2]]", "x[tensor([True, False, True])]"),
@@ -134,8 +133,18 @@ SOLVING = [
     "linalg.solve_triangular(B, m, upper=False, left=False, unitriangular=True)",
     "distributions.MultivariateNormal(m[0], A @ A.T).log_prob(m[1])",
 ]
+NETWORKS = [
+    *("F.gelu(x)", "F.elu(x, 0.5)", "F.selu(x)", "F.elu(x, inplace=True)", "F.logsigmoid(x)"),
+    *(f"F.binary_cross_entropy_with_logits(x, y, reduction='{name}')" for name in ("none", "mean")),
+    *("x.var()", "x.var(0, keepdim=True)", "b.std((0, 2), correction=0)", "x.std(0)"),
+    *("F.layer_norm(x, (4,), z, y[0], 0.1)", "F.layer_norm(b, (3, 4), eps=0.1)"),
+    "F.layer_norm(x.detach(), (4,), z, eps=0.1)",
+]
 # Torch's own kernels differ from each other in the sign of a zero here.
 ANY_ZERO = (
+    "elu",
+    "logsigmoid",
+    "layer_norm",
     "clamp",
     "max",
     "min",
@@ -206,6 +215,17 @@ def test_rule_matches_torch_with_ties_and_special_values(expression):
     sweep(expression, [SMALL, SMALL + SPECIAL])
 
 
+@pytest.mark.parametrize("expression", NETWORKS)
+def test_rule_of_a_network_matches_torch_and_leaves_infinities_to_it(expression):
+    sweep(expression, [(), SMALL, [*SMALL, 100.0, -100.0]])
+    fn, names = function_of(expression)
+    inputs = [draw(np.random.default_rng(0), name, torch.float32) for name in names]
+    replayer = Replayer(record(fn, *inputs))
+    for edge in (*SPECIAL, 3e38):
+        inputs[0][0, 0] = edge
+        assert "not finite" in replay(replayer, *inputs).cause
+
+
 @pytest.mark.parametrize("expression", INTEGERS + SOLVING)
 def test_rule_matches_torch(expression):
     sweep(expression, [()])
@@ -249,7 +269,7 @@ def test_the_sweep_reaches_every_rule():
             return overload(*args, **kwargs or {})
 
     random = np.random.default_rng(0)
-    for expression in ELEMENTWISE + COMBINING + MOVING + INTEGERS + SOLVING:
+    for expression in ELEMENTWISE + COMBINING + MOVING + INTEGERS + SOLVING + NETWORKS:
         fn, names = function_of(expression)
         inputs = leaves([draw(random, name, torch.float32) for name in names])
         with Spy():
