@@ -1,6 +1,7 @@
 """``audit=True``: a few calls also run one sample in the trainer, and a difference warns."""
 
 import contextlib
+import threading
 import weakref
 from collections.abc import Hashable
 from dataclasses import dataclass
@@ -36,6 +37,8 @@ class _Record:
 
 # By fleet, and then by the function's code.
 _RECORDS = weakref.WeakKeyDictionary[Client, dict[Hashable, _Record]]()
+# An audit puts stand-ins in the place of tensors, which another must not take for the originals.
+_TURN = threading.RLock()
 
 
 def audit_if_due(
@@ -82,7 +85,7 @@ class Audit:
         index = succeeded[run.seed % len(succeeded)]
         where = f"call {self._number} of {run.call.name}, sample {index}"
         try:
-            with set_aside_surroundings():
+            with _TURN, set_aside_surroundings():
                 found = _difference(run, index, succeeded)
         except Exception as error:
             found = f"it succeeded on a worker, but in the trainer it raised {error!r}"

@@ -232,7 +232,7 @@ def _terms(direction: dict[InputKey, torch.Tensor], gradients: Gradients) -> tor
         for key, along in direction.items()
         if key in gradients
     ]
-    return torch.cat([torch.zeros(0, dtype=torch.float64), *terms])
+    return torch.cat([torch.zeros(0, dtype=torch.float64, device="cpu"), *terms])
 
 
 def _widened(dtype: torch.dtype) -> torch.dtype:

@@ -155,6 +155,15 @@ def test_random_backward_is_no_alarm(local, name):
     assert model.weight.grad is None
 
 
+@pytest.mark.parametrize("kind", ["loss", "layer"])
+def test_samples_that_ran_together_are_no_alarm(local, kind):
+    model = nn.Sequential(nn.Linear(3, 8), nn.Dropout(), nn.Linear(8, 1))
+    x = getattr(local, kind)(lambda x: model(x).sum(), vectorize=True, audit=True)
+    for _ in range(4):
+        x(torch.randn(16, 3, requires_grad=True)).sum().backward()
+    assert model[0].weight.grad.any()
+
+
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_values_are_audited_without_gradients(local, mode):
     model = nn.Linear(3, 2)

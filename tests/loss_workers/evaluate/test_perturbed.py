@@ -133,6 +133,18 @@ def test_one_failed_draw_fails_its_sample(local):
     assert values.isnan().tolist() == (x.grad == 0).tolist() == [False, True, False]
 
 
+@pytest.mark.filterwarnings("ignore:skipped", "error:the fleet differs")
+def test_failed_sample_of_a_layer_gets_the_default(local):
+    x = torch.tensor([0.0, 50.0, 60.0], requires_grad=True)
+    options = {"on_error": "skip", "default": -1, "audit": True}
+    layer = local.layer(math.sqrt, grad=Perturbed(1.0, 12), **options)
+    for _ in range(2):
+        output = layer(x)
+        (gradient,) = torch.autograd.grad(output.sum(), x)
+        assert_close(output, torch.tensor([-1, 50**0.5, 60**0.5]), atol=0.1, rtol=0)
+        assert gradient[0] == 0 and (gradient[1:] > 0).all()
+
+
 def test_outputs_that_differ_between_draws_name_the_sample(local):
     layer = local.layer(lambda x: x[x > 0], grad=Perturbed(1.0), stack=False)
     with pytest.raises(SampleError, match="sample 1's draws cannot be averaged"):
