@@ -42,13 +42,13 @@ class Verdict(enum.Enum):
 class Fit:
     """What a sample's values in one window say of its slope."""
 
-    slope: float
-    standard_error: float  # infinite if the values are too few or not finite
-    bend: float  # how much the slope changes across the window
-    is_smooth: bool  # only rounding keeps the values off a polynomial
-    is_flat: bool
-    # The slope that would change the values by their own size.
-    glaring_slope: float
+    width: float
+    slope: float = 0.0
+    standard_error: float = np.inf  # infinite if the values are too few or not finite
+    bend: float = 0.0  # how much the slope changes across the window
+    is_smooth: bool = False  # only rounding keeps the values off a polynomial
+    is_flat: bool = False
+    glaring_slope: float = np.inf  # if it is flat, one that would change the values by their size
 
 
 @dataclass
@@ -163,8 +163,8 @@ def _judge_by_fits(line: Line, tolerance: float) -> None:
     precise = [fit for fit in sound if relative(fit, fit.standard_error) <= _PRECISE]
     if agreeing := [fit for fit in precise if is_within(fit, 3)]:
         line.verdict, best = Verdict.RIGHT, agreeing[0]
-    elif sound and not is_within(sound[0], 8):
-        line.verdict, best = Verdict.WRONG, sound[0]
+    elif sound and not is_within(witness := _best_witness(sound), 8):
+        line.verdict, best = Verdict.WRONG, witness
     elif flat and not line.size and len(line.fits) == len(_WINDOWS):
         line.verdict, best = Verdict.RIGHT, flat[0]
     elif any(not abs(line.claimed) <= 0.2 * fit.glaring_slope for fit in flat):
@@ -176,23 +176,33 @@ def _judge_by_fits(line: Line, tolerance: float) -> None:
     line.note(best.slope, best.bend)
 
 
+def _best_witness(fits: list[Fit]) -> Fit:
+    """The fit that can refute a gradient. `fits` are in the order of their standard errors.
+
+    Where a window is noisier than a wider one, the values jump. An iteration that stops at a
+    tolerance is smooth between its jumps, but its slope there is not the solution's.
+    """
+    noisiest = fits[-1]
+    wider = [fit for fit in fits if fit.width > noisiest.width]
+    return (wider or fits)[0]
+
+
 def _fit(values: Array, width: float, eps: float) -> Fit:
     magnitude, distinct = float(np.abs(values).max()), len(set(values.tolist()))
     if not np.isfinite(magnitude):
-        return Fit(0.0, np.inf, 0.0, True, False, np.inf)
+        return Fit(width, is_smooth=True)
     # A staircase of a few steps has no slope to fit.
     if distinct <= len(_POINTS) // 2:
-        return Fit(0.0, np.inf, 0.0, False, distinct == 1, magnitude / (2 * width))
+        return Fit(width, is_flat=distinct == 1, glaring_slope=magnitude / (2 * width))
     changes = values - values.mean()
     cubic, covariance = np.polyfit(_POINTS, changes, 3, cov=True)
     roughness = np.abs(np.polyval(np.polyfit(_POINTS, changes, 6), _POINTS) - changes).max()
     return Fit(
+        width,
         slope=float(cubic[2]) / width,
         standard_error=float(np.sqrt(covariance[2, 2])) / width,
         bend=2 * abs(float(cubic[1])) / width,
         is_smooth=bool(roughness <= 1e-7 * np.ptp(values) + 100 * eps * magnitude),
-        is_flat=False,
-        glaring_slope=magnitude / (2 * width),
     )
 
 

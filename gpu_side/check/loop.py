@@ -1,12 +1,11 @@
 """The plain Python loop over a call's samples, on the user's own objects, to judge the fleet by."""
 
 import contextlib
-import copy
 import pkgutil
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 
@@ -18,11 +17,10 @@ from ..inputs.handles import Handle
 from ..inputs.specs import widened
 from . import backward, smoothing
 from .fleet_run import FleetRun, Gradients, Outputs
+from .input_copies import InputCopies, Offsets
 from .samples import InputKey, Sample, flatten, map_tensors, unflatten
-from .stand_ins import Ancestor, Links, ancestors_among, replaced, standing_in
+from .stand_ins import Links, ancestors_among, standing_in
 from .state import State
-
-Offsets: TypeAlias = Mapping[InputKey, torch.Tensor]  # to add to the samples' own inputs
 
 
 @dataclass
@@ -171,42 +169,18 @@ class Loop:
     @contextlib.contextmanager
     def _arguments(self, sample: Sample, current: _Pass, links: Links) -> Iterator[list[Any]]:
         """Copies that fn may write into. A tensor inside an object changes in its place instead."""
-        offsets, originals = current.offsets, current.originals
-        moves = {id(value): offsets[key] for key, value in sample.inputs.items() if key in offsets}
-        loose: dict[int, Any] = {}
-        sample.arguments(lambda value: loose.setdefault(id(value), value))
-        inputs = {id(each): each for each in (*sample.inputs.values(), *self._run.shared.values())}
-        copies: dict[int, Any] = {}
-
-        def seen(value: Any) -> Any:
-            """What fn gets for that input."""
-            if id(value) in copies:
-                return copies[id(value)]
-            made = _moved(value, moves[id(value)]) if id(value) in moves else value
-            ancestors = [
-                Ancestor(originals[id(each)], seen(each))
-                for each in self._ancestors.get(id(value), ())
-                if id(each) in inputs
-            ]
-            if ancestors and torch.is_grad_enabled():
-                made = links.copy(made, originals[id(value)], ancestors)
-            elif id(value) in loose:
-                made = made.clone() if isinstance(made, torch.Tensor) else copy.copy(made)
-            copies[id(value)] = made
-            return made
+        copies = InputCopies(
+            sample, self._run.shared, current.offsets, self._ancestors, current.originals, links
+        )
 
         def argument(value: Any) -> Any:
-            made = seen(value)
+            made = copies.of(value)
             if self._options.source != AUTOGRAD and isinstance(made, torch.Tensor):
                 made = made.detach()
             return self._as_fn_sees(made)
 
         arguments = sample.arguments(argument)
-        held = [(value, seen(value)) for key, value in inputs.items() if key not in loose]
-        with contextlib.ExitStack() as stack:
-            for value, made in held:
-                if made is not value:
-                    stack.enter_context(replaced(value, made))
+        with copies.inside_objects():
             yield arguments
 
     def _as_fn_sees(self, value: Any) -> Any:
@@ -232,9 +206,3 @@ def roots_of(originals: Originals) -> dict[str, Any]:
 
 def _resolved(function: Any) -> Any:
     return pkgutil.resolve_name(function) if isinstance(function, str) else function
-
-
-def _moved(value: Any, offset: torch.Tensor) -> Any:
-    if isinstance(value, torch.Tensor):
-        return value + offset.to(value.dtype)
-    return value + offset.numpy().astype(value.dtype)
