@@ -16,6 +16,10 @@ from .results import Options, Result
 ROOT = Path(__file__).resolve().parent.parent
 SUITES = (
     "peers",
+    "compiled",
+    "compiled_cases",
+    "recording",
+    "compilers",
     "vectorize",
     "calls",
     "uneven",
