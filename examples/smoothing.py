@@ -52,7 +52,9 @@ def windows(series):
 def main(argv=None):
     """Run the demo, and return the held-out error in ppm, before training and after."""
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--steps", type=int, default=150, help="after the timed ones (%(default)s)")
+    parser.add_argument(
+        "--steps", type=int, default=150, help="before the timed ones (%(default)s)"
+    )
     steps = parser.parse_args(argv).steps
 
     torch.set_num_threads(1)  # or the trainer's idle threads would spin on the workers' cores
@@ -79,24 +81,27 @@ def main(argv=None):
 
     before = held_out_error()
     with lossfleet.connect() if os.environ.get("LOSSFLEET_ADDRESS") else lossfleet.Fleet() as fleet:
-        vectorized = fleet.loss(smoothing_error, vectorize=True)
+        compiled = fleet.loss(smoothing_error, compile=True)
+        for number in range(1, steps + 1):
+            loss, _ = step(compiled)
+            if number == steps // 2:
+                fleet.summary()  # the next one is of steps that have their tape
+            if number % 50 == 0:
+                print(f"step {number:4}/{steps}  mean squared error {loss:6.3f}", flush=True)
+        print(fleet.summary())
         ways = {
             "plain loop": plain_loop,
             "lossfleet": fleet.loss(smoothing_error),
-            "lossfleet, vectorized": vectorized,
+            "lossfleet, vectorized": fleet.loss(smoothing_error, vectorize=True),
+            "lossfleet, compiled": compiled,
         }
         # All give the same gradient, so they take turns at training, under the same load.
         turns = [[step(criterion)[1] for criterion in ways.values()] for _ in range(TIMED)]
         medians = [statistics.median(times) for times in zip(*turns, strict=True)]
-        print(f"Median step, {BATCH} samples of {HORIZON} months, {fleet.workers} workers")
+        share = BATCH / max(1, fleet.workers)
+        print(f"Median step, {BATCH} samples of {HORIZON} months, {share:.3g} samples a worker")
         for name, seconds in zip(ways, medians, strict=True):
             print(f"  {name:22}{seconds * 1e3:6.1f} ms {medians[0] / seconds:6.1f}x")
-        fleet.summary()  # the next one is of the vectorized steps alone
-        for number in range(1, steps + 1):
-            loss, _ = step(vectorized)
-            if number % 50 == 0:
-                print(f"step {number:4}/{steps}  mean squared error {loss:6.3f}", flush=True)
-        print(fleet.summary())
     after = held_out_error()
     print(f"Root mean squared error on the held-out years: {before:.2f} ppm, then {after:.2f}")
     return before, after

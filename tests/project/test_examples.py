@@ -4,6 +4,7 @@ import copy
 import functools
 import itertools
 import random
+import re
 
 import decision_focused
 import forecast
@@ -302,8 +303,8 @@ def test_both_estimators_recover_the_ode_rates(fleet):
 
 
 @pytest.mark.integration
-@pytest.mark.filterwarnings("error:.*one at a time")
-def test_smoother_learns_through_a_vectorized_loss(capsys):
+@pytest.mark.filterwarnings("error:.*cannot be (compiled|vectorized)")
+def test_smoother_learns_through_a_compiled_loss(capsys):
     before, after = smoothing.main(["--steps", "30"])
     assert after < before / 3
-    assert "lossfleet, vectorized" in capsys.readouterr().out
+    assert re.search(r"Tapes: +[1-9][\d,]* samples replayed", capsys.readouterr().out)

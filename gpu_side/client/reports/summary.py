@@ -43,6 +43,9 @@ def summarize(period: Period, counts: dict[str, float], workers: int, nodes: int
         change = "speed up the trainer; more workers would gain little"
     elif not workers:
         limit, change = "the samples, which run in the trainer", "use workers: lossfleet.Fleet()"
+    elif counts["replayed"] and period.not_replayed[WAITING] + period.not_replayed[NEW]:
+        limit = "the samples that ran before their tapes were recorded"
+        change = "nothing yet; the next summary will show the steps with those tapes"
     elif busy > 0.7 * waiting:
         limit = "the workers' computing"
         change = "add workers or nodes"
