@@ -19,7 +19,6 @@ from ..inputs import user_warnings
 from ..inputs.buffer_pool import BufferPool
 from ..inputs.call import NO_DEFAULT
 from ..inputs.parts import Store
-from .compiling import DETERMINISTIC
 from .draws import average_draws
 from .history import History, keep_latest
 from .reports import progress
@@ -274,9 +273,11 @@ def _review_tapes(request: Request, statistics: Statistics) -> None:
     if exchange.plan.request.compile:
         found = last.compiling.after(call.plan, samples, exchange.results.not_replayed)
         last.compiling, cause = found, found.cause
+        if any(report.differs for report in exchange.results.not_replayed):
+            request.history.disagreement = found.last_cause
         counts = found.replayed, found.not_replayed, cause or found.last_cause
     else:
-        cause = DETERMINISTIC if call.plan.settings.deterministic else last.compiling.cause
+        cause = request.obstacle_to_compiling
         counts = 0, {REFUSED: samples}, cause
     if not request.purpose.order:
         statistics.note_replays(*counts)

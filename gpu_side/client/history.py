@@ -42,6 +42,7 @@ class History:
     warned: Once = field(default_factory=Once)
     vectorizing: Vectorizing | None = None
     inherited: Vectorizing | None = None  # from the last loss or layer of the same code
+    disagreement: str = ""  # how a tape differed from a plain run; then no tape is used again
     records_at_once: bool = False  # under `compile`, without waiting until that would pay
 
     def copy(self, warned: bool) -> "History":

@@ -21,6 +21,7 @@ from ..inputs.buffer_pool import BufferPool
 from ..inputs.call import Call
 from ..inputs.snapshot import Snapshot
 from ..inputs.specs import SHARED, TensorSpec
+from .compiling import DETERMINISTIC
 from .ending import Ending
 from .exchange import Exchange
 from .history import History
@@ -145,13 +146,16 @@ class Request:
         """The index in this call of the sample that a unit belongs to."""
         return unit // self.exchange.plan.request.pieces
 
+    @property
+    def obstacle_to_compiling(self) -> str:
+        """Why the workers are not even to try tapes; or ""."""
+        if self.call.plan.settings.deterministic:
+            return DETERMINISTIC
+        return self.history.disagreement or self.last.compiling.cause
+
     def _compile(self) -> int:
-        """Whether the workers are to use tapes. Second derivatives run as they are."""
-        if (
-            self.purpose.order > 1
-            or self.last.compiling.cause
-            or self.call.plan.settings.deterministic
-        ):
+        """As `RequestPlan.compile`. Second derivatives run as they are."""
+        if self.purpose.order > 1 or self.obstacle_to_compiling:
             return 0
         return RECORD_AT_ONCE if self.history.records_at_once else RECORD_WHEN_DUE
 

@@ -134,7 +134,7 @@ class Recording:
             aux_tree=aux.tree if aux else None,
             aux_arrays=aux.arrays if aux else {},
             aux_tensors=aux_tensors,
-            gradients=list(gradients),
+            gradients={key: key in forward.shared for key in gradients},
             fields={name: value for name, value in fields.items() if name != work.REDONE},
         )
 

@@ -43,7 +43,7 @@ class Layout(NamedTuple):
     aux_tree: Tree
     aux_arrays: dict[str, Array]
     aux_tensors: list[str]  # the keys of those among them that the tape computes
-    gradients: list[str]
+    gradients: dict[str, bool]  # by key, whether it is that of a shared tensor
     fields: dict[str, Any]
     recorded_inputs: bytes = b""  # their hash
     plain_seconds: float = 0.0  # of a sample that runs as it is
@@ -70,7 +70,11 @@ class Layout(NamedTuple):
             if self.has_aux:
                 computed = {key: next(remaining) for key in self.aux_tensors}
                 output.aux = AuxRecord(self.aux_tree, self.aux_arrays | computed)
-        gradients = {key: torch.from_numpy(next(remaining)) for key in self.gradients}
+        # The writer copies a sample's own gradient as an array, and sums a shared one as a tensor.
+        gradients = {
+            key: torch.from_numpy(array) if is_shared else array
+            for (key, is_shared), array in zip(self.gradients.items(), remaining, strict=True)
+        }
         return Result(output, gradients, dict(self.fields))
 
 

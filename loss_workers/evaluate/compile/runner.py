@@ -47,7 +47,7 @@ class Compiler:
         self._is_loss = steps.chunk.call.kind == LOSS
         self._patience = 0 if steps.chunk.request.compile == RECORD_AT_ONCE else RECORDING_COST
         self._keys: keys.Keys | None = None
-        self._shared: list[Array] = []
+        self._shared: list[Array] | None = None  # the tapes' shared inputs, in this ticket
         # What the trainer has not been told yet.
         self._not_replayed = collections.Counter[str]()
         self._cause, self._differs = "", False
@@ -83,7 +83,7 @@ class Compiler:
     def end_ticket(self, unit: int) -> None:
         """Tells the trainer of the samples that were not replayed. A warm ticket has none."""
         # The weights' memory is used again once nothing views it.
-        self._shared = []
+        self._shared = None
         if self._not_replayed or self._differs:
             report = NotReplayed(dict(self._not_replayed), self._cause, self._differs)
             self._steps.writer.note(unit, {work.NOT_REPLAYED: report})
@@ -97,7 +97,7 @@ class Compiler:
         arrays: list[Array] | Obstacle | None = None
         for branch in known.branches:
             began = perf_counter()
-            if not self._shared:
+            if self._shared is None:
                 self._shared = [slot.array for slot in keys.shared_tensors(self._chunk)]
             if self._steps.timeout:
                 self._steps.board.begin(sample.unit, self._steps.timeout)

@@ -110,11 +110,19 @@ def test_a_tape_that_disagrees_is_dropped(inline, monkeypatch):
 
     monkeypatch.setattr(os, "unseen_scale", 1.0, raising=False)
     criterion, samples = inline.loss(fn, compile=True), batch(500)
+
+    @torch.no_grad()
+    def evaluate(*samples):
+        return criterion(*samples)
+
     warm(inline, lambda: criterion(*batch()))
+    warm(inline, lambda: evaluate(*batch()))
     os.unseen_scale = 2.0
     with pytest.warns(UserWarning, match="a replay differed from a plain run in its value"):
         assert any(replayed_in(inline, lambda: criterion(*samples)) == 0 for _ in range(20))
     against_loop(criterion, fn, *batch())
+    # The tape without gradients has not been compared, but is as wrong.
+    torch.testing.assert_close(evaluate(*samples), loop(fn, *samples).mean().detach())
 
 
 def test_a_tape_that_fits_only_its_own_sample_is_never_trusted(inline):

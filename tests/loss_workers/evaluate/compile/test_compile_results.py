@@ -224,3 +224,25 @@ def test_options_that_cannot_be_compiled_are_refused(inline, builder):
         build(recurrence, compile=True, vectorize=True)
     with pytest.raises(ValueError, match='compile=True needs grad="autograd"'):
         build(recurrence, compile=True, grad=lossfleet.SPSA())
+
+
+@pytest.mark.filterwarnings("error:.*differs from")
+def test_an_audit_finds_no_fault_with_replays(inline):
+    criterion, gain = inline.loss(recurrence, compile=True, audit=True), leaf()
+    for _ in range(8):
+        replayed = replayed_in(inline, lambda: criterion(*batch(steps=6), gain=gain).backward())
+    assert replayed >= BATCH - 1
+
+
+def test_half_precision_and_no_grad_have_tapes_of_their_own(inline):
+    def fn(x):
+        return x.cumsum(0).tanh() * (2 if torch.is_grad_enabled() else 1)
+
+    layer, x = inline.layer(fn, compile=True), torch.randn(BATCH, 3).bfloat16()
+
+    def step():
+        assert_close(layer(x), loop(fn, x.float()).bfloat16())
+
+    warm(inline, step)
+    with torch.no_grad():
+        warm(inline, step)
