@@ -17,6 +17,7 @@ import fcntl
 import os
 import secrets
 import shutil
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -76,8 +77,10 @@ class KeyFolder:
             return ""
 
     def note_use(self) -> None:
+        # The file system's own clock is coarser than a step.
+        now = time.time_ns()
         with contextlib.suppress(OSError):
-            os.utime(self._path)
+            os.utime(self._path, ns=(now, now))
 
     @contextlib.contextmanager
     def claim(self) -> Iterator[bool]:

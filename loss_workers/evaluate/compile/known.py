@@ -13,7 +13,8 @@ RECORDING_COST = 32
 # A tape replays for this many times a plain run's seconds before it is compared with one again.
 _FIRST_INTERVAL = 20
 _MOST_DOUBLINGS = 5
-_MOST_BRANCHES = 32  # tapes of one key
+_FIRST_BRANCHES = 4  # tapes of one key, before any has shown its worth
+_MOST_BRANCHES = 32
 _MOST_REFUSALS = 3  # a refusal may come from a rare branch
 _MOST_KEYS = 4096
 
@@ -91,9 +92,9 @@ class KnownKey:
             return False
         # A sample tries the tapes in turn, and each runs until its guard stops it.
         layout = self.branches[0].layout
-        most = min(_MOST_BRANCHES, 2 * layout.plain_seconds / layout.replay_seconds)
+        affordable = max(_FIRST_BRANCHES, 2 * layout.plain_seconds / layout.replay_seconds)
         lasting = sum(is_trial or each.has_lasted for each in self.branches if each.comparisons)
-        return len(self.branches) >= min(most, 4 + 2 * lasting)
+        return len(self.branches) >= min(_MOST_BRANCHES, affordable, _FIRST_BRANCHES + 2 * lasting)
 
     def _add(self, name: str, comparisons: int, chunk: int) -> bool:
         try:
