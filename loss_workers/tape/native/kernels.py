@@ -32,6 +32,11 @@ class Kernels:
     count_uses: Callable[..., None]
     allocate: Callable[..., int]
 
+    @property
+    def is_native(self) -> bool:
+        """False if numba is switched off, and has handed the Python functions back."""
+        return self.interpret is not interpreter.interpret
+
 
 @functools.cache
 def load_kernels() -> Kernels:
@@ -49,7 +54,8 @@ def load_kernels() -> Kernels:
             with contextlib.suppress(filelock.Timeout), lock:
                 if not is_filled.exists():
                     kernels = _compile(numba, folder)
-                    is_filled.touch()
+                    if kernels.is_native:
+                        is_filled.touch()
                     return kernels
             turn += 1
         return _compile(numba, folder)

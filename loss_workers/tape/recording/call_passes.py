@@ -10,17 +10,24 @@ from collections.abc import Collection
 
 from ..tape import Call, Constant, Input, Load, Release, Step, Store, View, flatten
 
+_IN_PLACE_FORMS = {
+    **{f"{name}.Tensor": f"{name}_.Tensor" for name in ("add", "sub", "mul", "div")},
+    **{f"{name}.Scalar": f"{name}_.Scalar" for name in ("mul", "div")},
+    **{f"{name}.default": f"{name}_.default" for name in ("neg", "sqrt", "exp", "log", "sigmoid")},
+    "pow.Tensor_Scalar": "pow_.Scalar",
+}
+
 
 def improve(steps: list[Step], outputs: tuple[View, ...], written: Collection[int]) -> list[Step]:
     """`written` are the blocks that change after they are made."""
     kept = {view.block for view in outputs}
-    return _with_releases(_sum_in_place(steps, kept, written), kept)
+    return _with_releases(_work_in_place(steps, kept, written), kept)
 
 
-def _sum_in_place(steps: list[Step], kept: set[int], written: Collection[int]) -> list[Step]:
-    """Lets a sum overwrite a first operand that no later step reads.
+def _work_in_place(steps: list[Step], kept: set[int], written: Collection[int]) -> list[Step]:
+    """Lets an elementwise call overwrite a first operand that no later step reads.
 
-    If its other operand is a product of matrices that only this sum reads, they become one call.
+    A sum and a product of matrices that only this sum reads become one call.
     """
     places_of = collections.defaultdict(list)  # The steps that mention each block.
     for place, step in enumerate(steps):
@@ -30,22 +37,29 @@ def _sum_in_place(steps: list[Step], kept: set[int], written: Collection[int]) -
     changed = set(written)
     improved = dict(enumerate(steps))
     for place, step in enumerate(steps):
-        if not (isinstance(step, Call) and _is_plain_sum(step)):
+        if not isinstance(step, Call) or step.operator not in _IN_PLACE_FORMS:
             continue
-        total, term = step.arguments
-        is_spare = total.block not in not_spare and places_of[total.block][-1] == place
-        if not is_spare or total.block == term.block or not _is_laid_out_as(total, step.results[0]):
+        target, *others = step.arguments
+        if not isinstance(target, View) or not _is_laid_out_as(target, step.results[0]):
             continue
-        changed.add(total.block)
+        mentions = places_of[target.block]
+        is_last_read = mentions[-1] == place and mentions.count(place) == 1
+        if target.block in not_spare or not is_last_read:
+            continue
+        changed.add(target.block)
+        improved[place] = dataclasses.replace(step, operator=_IN_PLACE_FORMS[step.operator])
+        if not _is_plain_sum(step):
+            continue
+        (term,) = others
         made_at, *read_at = places_of[term.block]
         is_only_reader = read_at == [place] and term.block not in kept
         factors = _factors_of(term, steps[made_at]) if is_only_reader else ()
         if factors and not any(factor.block in changed for factor in factors):
             del improved[made_at]
-            operator, arguments = "addmm_.default", (total, *factors)
-        else:
-            operator, arguments = "add_.Tensor", (total, term)
-        improved[place] = dataclasses.replace(step, operator=operator, arguments=arguments)
+            arguments = target, *factors
+            improved[place] = dataclasses.replace(
+                step, operator="addmm_.default", arguments=arguments
+            )
     return list(improved.values())
 
 

@@ -48,12 +48,14 @@ class Recorder:
     def __init__(
         self, inputs: Sequence[Tensor], shared: Sequence[Tensor] = (), *, max_bytes: int = 200 << 20
     ) -> None:
-        load_kernels()
+        kernels = load_kernels()
         self._max_bytes = max_bytes
         self._state = state = RecordingState(shared, max_bytes)
         self._function_watcher = FunctionWatcher(state)
         self._watchers = contextlib.ExitStack()
         self._backward_watchers: list[contextlib.ExitStack] = []
+        if not kernels.is_native:
+            state.refuse("cannot be replayed while NUMBA_DISABLE_JIT is set")
         reasons = [None] * len(inputs) + [WRITES_SHARED] * len(shared)
         state.attempt(state.trace.shadows.add_inputs, [*inputs, *shared], reasons)
 

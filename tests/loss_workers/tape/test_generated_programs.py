@@ -17,6 +17,7 @@ STATEMENTS = [
     "{p} = {q} + torch.outer({r}[0], {q}[1]).cos()",
     "{p} = {q} / n + {r} @ {q} / n",
     "{p} = ({q} + 0).T + ({r} @ weight.tanh()).T",
+    "{p} = -(({q} * {q} + 1).log() ** 2 + 1).sqrt() / {r}.sigmoid().exp()",
     "{p} = {q}.T",
     "{p} = {q}",
     "{p} = {q}.clone()",

@@ -5,9 +5,12 @@ import tempfile
 import threading
 
 import filelock
+import numba
 import pytest
 
+from lossfleet.loss_workers.tape import Recorder
 from lossfleet.loss_workers.tape.native import kernels
+from lossfleet.loss_workers.tape.recording import recorder
 
 load_afresh = kernels.load_kernels.__wrapped__
 
@@ -22,6 +25,7 @@ def compilations(tmp_path, monkeypatch):
             folders.append(folder)
             threading.Event().wait(0.1)
             (folder / "code").touch()
+        return kernels.Kernels(None, None, None, None)
 
     monkeypatch.setattr(kernels, "_compile", compile_slowly)
     monkeypatch.setattr(kernels.platformdirs, "user_cache_path", lambda name: tmp_path / "cache")
@@ -68,3 +72,9 @@ def test_numba_finds_its_code_again_outside_the_installed_package():
     assert statistics.cache_hits and not statistics.cache_misses
     with kernels._cache_folder() as folder:
         assert statistics.cache_path.startswith(str(folder))
+
+
+def test_with_numba_switched_off_the_refusal_says_so(monkeypatch):
+    monkeypatch.setattr(numba.config, "DISABLE_JIT", True)
+    monkeypatch.setattr(recorder, "load_kernels", load_afresh)
+    assert "NUMBA_DISABLE_JIT" in Recorder([]).tape([]).cause

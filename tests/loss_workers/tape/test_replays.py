@@ -9,6 +9,7 @@ from torch import nn, tensor
 from torch.nn.utils.rnn import pack_padded_sequence
 
 from lossfleet.loss_workers.tape import Obstacle, Recorder, Replayer, Tape
+from lossfleet.loss_workers.tape.recording import call_passes
 
 
 class Clip(torch.autograd.Function):
@@ -102,6 +103,12 @@ def test_shared_weights_are_inputs_and_get_gradients(width):
         for parameter in shared:
             parameter.data.mul_(0.9)
         assert_replays(replayer, rollout, torch.rand(4, 3), shared=shared)
+
+
+def test_every_in_place_form_is_an_operator():
+    for form in call_passes._IN_PLACE_FORMS.values():
+        name, overload = form.split(".")
+        assert overload in getattr(torch.ops.aten, name).overloads()
 
 
 def test_draws_are_those_of_the_plain_run():
