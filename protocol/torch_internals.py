@@ -144,6 +144,23 @@ def storage_id(tensor: Any) -> int:
     return int(tensor.untyped_storage()._cdata) if is_dense else id(tensor)
 
 
+def set_aside_tensor_hooks(tensor: Any) -> Callable[[], None]:
+    """Empties the tables that `register_hook` adds to. Returns what puts them back.
+
+    They belong to the Python object, so `swap_tensors` leaves them behind.
+    """
+    names = "_backward_hooks", "_post_accumulate_grad_hooks"
+    tables = {name: getattr(tensor, name) for name in names}
+    for name in names:
+        setattr(tensor, name, None)
+
+    def put_back() -> None:
+        for name, table in tables.items():
+            setattr(tensor, name, table)
+
+    return put_back
+
+
 def parametrize_cache() -> dict[Any, Any]:
     """The tensors that ``parametrize.cached()`` holds."""
     cache: dict[Any, Any] = sys.modules["torch.nn.utils.parametrize"]._cache

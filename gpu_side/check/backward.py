@@ -61,6 +61,7 @@ class Graph:
         """Fills the `.grad` of the leaves, and leaves that of any other tensor as it was."""
         pairs = zip(self._outputs, weights, strict=True)
         weighed = [(output, weight.to(output)) for output, weight in pairs if output.requires_grad]
+        leaves = [leaf for leaf in leaves if leaf.requires_grad]  # fn may have frozen one.
         if not weighed or not leaves:
             return
         outputs, seeds = zip(*weighed, strict=True)

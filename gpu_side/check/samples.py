@@ -35,26 +35,39 @@ class Sample:
 
     def arguments(self, change: Callable[[Any], Any] = lambda value: value) -> list[Any]:
         """The positional arguments, with `change` applied to each tensor outside an object."""
+        copies: dict[int, Any] = {}
         return self._batch.arguments_of(
             self.index,
             row=lambda key: change(self.inputs[InputKey(key, self.index)]),
-            item=lambda value: map_tensors(value, change),
+            item=lambda value: map_tensors(value, change, copies),
         )
 
 
-def map_tensors(value: Any, change: Callable[[Any], Any]) -> Any:
-    """A copy of the containers, with each tensor and array changed."""
+def map_tensors(
+    value: Any, change: Callable[[Any], Any], copies: dict[int, Any] | None = None
+) -> Any:
+    """A copy of the containers, with each tensor and array changed.
+
+    `copies` has those made so far, by their originals' ids, so one that stands twice stays one.
+    """
     if isinstance(value, (torch.Tensor, np.ndarray)):
         return change(value)
+    copies = {} if copies is None else copies
+    if id(value) in copies:
+        return copies[id(value)]
+    mapped: Any
     if isinstance(value, PackedSequence):
-        return PackedSequence(change(value.data), *value[1:])
-    if isinstance(value, (dict, UserDict)):
+        mapped = PackedSequence(change(value.data), *value[1:])
+    elif isinstance(value, (dict, UserDict)):
         mapped = copy.copy(value)
-        mapped.update({key: map_tensors(item, change) for key, item in value.items()})
-        return mapped
-    if type(value) in (list, tuple) or trees.fields_of(value):
-        return getattr(value, "_make", type(value))([map_tensors(item, change) for item in value])
-    return value
+        mapped.update({key: map_tensors(item, change, copies) for key, item in value.items()})
+    elif type(value) in (list, tuple) or trees.fields_of(value):
+        items = [map_tensors(item, change, copies) for item in value]
+        mapped = getattr(value, "_make", type(value))(items)
+    else:
+        return value
+    copies[id(value)] = mapped
+    return mapped
 
 
 def flatten(output: Any, number_dtype: torch.dtype) -> tuple[Tree, list[torch.Tensor]]:

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ...protocol import torch_internals
+from ...protocol.tensors import is_inexact
 from ..inputs.specs import CPU, dtype_for_fn, widened
 
 
@@ -43,8 +44,13 @@ def standing_in(tensors: Iterable[torch.Tensor]) -> Iterator[dict[int, torch.Ten
         for tensor in tensors:
             if tensor.requires_grad or not tensor.is_cpu or tensor.dtype != dtype_for_fn(tensor):
                 stand_in = cpu_copy(tensor).requires_grad_(tensor.requires_grad)
-                stack.enter_context(replaced(tensor, stand_in))
-                originals[id(tensor)] = stand_in
+            elif is_inexact(tensor):
+                stand_in = tensor.data  # fn may make it require grad.
+            else:
+                continue
+            stack.enter_context(replaced(tensor, stand_in))
+            stack.callback(torch_internals.set_aside_tensor_hooks(tensor))
+            originals[id(tensor)] = stand_in
         yield originals
 
 

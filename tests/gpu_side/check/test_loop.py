@@ -106,3 +106,22 @@ def test_backward_that_reads_the_latest_forward_is_right_in_a_loss_alone(local):
     assert check(local.loss(Stateful.apply), leaf(8, 3)).gradient_error < 1e-4
     with pytest.raises(FleetError, match="another sample's forward"):
         check(local.layer(Stateful.apply), leaf(8, 3))
+
+
+def test_what_fn_does_to_a_shared_tensor_stays_off_the_users(local):
+    hooked, plain, frozen, constant, heard = leaf(3), leaf(3), leaf(3), torch.ones(3).double(), []
+    hooked.register_hook(lambda _: heard.append("before"))
+
+    def fn(pair):
+        assert pair[0] is pair[1]
+        for each in (hooked, plain):
+            each.register_hook(torch.neg).remove()
+        frozen.requires_grad_(False), constant.requires_grad_()
+        return (pair[0][0] * hooked * plain * frozen * constant).sum()
+
+    check(local.loss(fn), [[[x]] * 2 for x in leaf(2, 3)])
+    assert frozen.requires_grad and not constant.requires_grad and constant.grad is None
+    for each in (hooked, plain):
+        each.register_hook(lambda _: heard.append("after"))
+    (hooked * plain).sum().backward()
+    assert sorted(heard) == ["after", "after", "before"]
