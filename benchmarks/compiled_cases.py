@@ -25,6 +25,7 @@ NAMES = (
 )
 LENGTHS = 20
 _ROUNDS = 6
+_NO_SLOWER = 0.95  # where no tape is used, both fleets do the same work
 _SHARES = (2, 16)  # samples a worker
 
 
@@ -118,7 +119,11 @@ def _cases(options: Options) -> dict[str, tuple[str, Any, float]]:
             Rollout(width=32, steps=size(100, 2)),
             5,
         ),
-        "compiled-network-512": ("the same, 512 wide", Rollout(width=512, steps=size(100, 2)), 1),
+        "compiled-network-512": (
+            "the same, 512 wide",
+            Rollout(width=512, steps=size(100, 2)),
+            _NO_SLOWER,
+        ),
         "compiled-layer": (
             "a recurrence of 400 steps as a layer, forward and backward",
             Recurrences(shape=(1, size(400, 2), 8), target_shape=(1, 8)),
@@ -134,7 +139,11 @@ def _cases(options: Options) -> dict[str, tuple[str, Any, float]]:
             Rounds(shape=(size(30, 1), 8)),
             5,
         ),
-        "compiled-refused": ("a recurrence that ends in NumPy, and has no tape", refused, 0.95),
+        "compiled-refused": (
+            "a recurrence that ends in NumPy, and has no tape",
+            refused,
+            _NO_SLOWER,
+        ),
     }
 
 

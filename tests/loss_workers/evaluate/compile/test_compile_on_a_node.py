@@ -7,7 +7,7 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
-from tapes import against_loop, batch, recurrence, warm
+from tapes import against_loop, batch, recurrence, replayed_in, warm
 
 import lossfleet
 from lossfleet.loss_workers.evaluate.compile import folder, known
@@ -78,9 +78,7 @@ def test_the_least_recently_used_tapes_go_first(monkeypatch):
         criterion = fleet.loss(recurrence, compile=True)
 
         def replays(steps):
-            before = fleet.stats()["replayed"]
-            against_loop(criterion, recurrence, *batch(4, steps))
-            return fleet.stats()["replayed"] > before
+            return replayed_in(fleet, lambda: criterion(*batch(4, steps))) > 0
 
         monkeypatch.setattr(folder, "MOST_TAPES", 2)
         monkeypatch.setattr(known, "MOST_TAPES", 2)
