@@ -103,13 +103,12 @@ class Audit:
 def _obstacle(run: FleetRun) -> str | None:
     """Why the trainer cannot run this call's samples, if it cannot."""
     given = run.originals
-    handles = [each for each in given.handles if each is not run.call.store.initializer]
     if isinstance(given.fn, str) or isinstance(given.vjp, str):
         return "a function that is given by name is imported on the workers alone"
-    if any(handle.is_per_worker for handle in handles):
+    if run.uses_per_worker:
         return "it uses per_worker, whose object is built on the workers alone"
     among_keywords = {each for each in given.keywords.values() if isinstance(each, Handle)}
-    if not among_keywords.issuperset(handles):
+    if not among_keywords.issuperset(run.handles):
         return "it holds a handle from fleet.share elsewhere than in a keyword"
     return None
 

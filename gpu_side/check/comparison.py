@@ -40,7 +40,7 @@ def weights_for(run: FleetRun, outputs: Outputs) -> Outputs:
 
 def tolerance_of(run: FleetRun, loop: LoopRun) -> float:
     dtypes = [spec.dtype for spec in run.call.specs if spec.dtype]
-    if loop.changed:
+    if loop.changed or run.uses_per_worker:
         # A solver that keeps a warm start repeats its answer only to its own tolerance.
         dtypes.append(torch.float32)
     return tolerance_for([*dtypes, *(each.dtype for each in _flat(loop.outputs))])

@@ -59,6 +59,7 @@ class Line:
     direction: dict[InputKey, torch.Tensor]
     claimed: float  # the slope that the gradient gives
     size: float  # of the slopes that it gives along such lines
+    negligible: float = 1e-300  # a slope so slight that a solver's noise may make it up
     measured: float = float("nan")
     error: float = float("inf")  # relative
     verdict: Verdict = Verdict.INCONCLUSIVE
@@ -67,12 +68,12 @@ class Line:
     def error_of(self, gradients: Gradients) -> float:
         """That of some other gradient, against the slope that has been measured."""
         terms = _terms(self.direction, gradients)
-        scale = max(float(terms.norm()), abs(self.measured), 1e-300)
+        scale = max(float(terms.norm()), abs(self.measured), self.negligible)
         return float(np.nan_to_num(abs(float(terms.sum()) - self.measured) / scale, nan=np.inf))
 
     def scale(self, slope: float, bend: float) -> float:
         """At a minimum the slope is zero, and its error is judged by the curvature."""
-        return max(self.size, abs(slope), bend, 1e-300)
+        return max(self.size, abs(slope), bend, self.negligible)
 
     def note(self, slope: float, bend: float) -> None:
         error = abs(slope - self.claimed) / self.scale(slope, bend)
@@ -111,6 +112,11 @@ class _Meter:
 
     def judge(self, lines: list[Line]) -> None:
         centres = dict(zip((line.sample for line in lines), self._values(lines, 0), strict=True))
+        steepest = max((line.size for line in lines if np.isfinite(line.size)), default=0.0)
+        for line in lines:
+            # Beside the other samples' slopes, or beside the sample's own value.
+            value = abs(centres[line.sample])
+            line.negligible = max(line.negligible, 1e-3 * steepest, 3e-4 * value)
         for factor in _SHORT_STEPS:
             if doubtful := _doubtful(lines):
                 self._try_short_step(doubtful, factor * self._eps ** (1 / 3), centres)
@@ -165,7 +171,9 @@ def _judge_by_fits(line: Line, tolerance: float) -> None:
         line.verdict, best = Verdict.RIGHT, agreeing[0]
     elif sound and not is_within(witness := _best_witness(sound), 8):
         line.verdict, best = Verdict.WRONG, witness
-    elif flat and not line.size and len(line.fits) == len(_WINDOWS):
+    elif (
+        flat and len(line.fits) == len(_WINDOWS) and line.size <= _NOISY_TOLERANCE * line.negligible
+    ):
         line.verdict, best = Verdict.RIGHT, flat[0]
     elif any(not abs(line.claimed) <= 0.2 * fit.glaring_slope for fit in flat):
         line.verdict, best = Verdict.WRONG, flat[0]

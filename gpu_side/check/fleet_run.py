@@ -32,6 +32,9 @@ class FleetRun:
         self.call, self.options = forward.call, forward.call.options
         self.originals = originals = forward.originals
         self.wanted = [self.call.specs[at] for at in self.call.trainable]
+        initializer = self.call.store.initializer
+        self.handles = [handle for handle in originals.handles if handle is not initializer]
+        self.uses_per_worker = any(handle.is_per_worker for handle in self.handles)
         self.grad_enabled = torch.is_grad_enabled()
         pairs = zip(self.call.specs, originals.values, strict=True)
         self._values = {(spec.key, spec.owner): value for spec, value in pairs}

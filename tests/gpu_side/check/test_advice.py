@@ -67,6 +67,18 @@ def test_warm_start_is_reported_but_is_no_dependence_between_samples(local):
     report = check(criterion, points())
     assert report.changed == ("start",) and report.gradient_error < 0.03
     criterion(points())
+    built = local.loss(lambda x, solver: solver(x), grad="returned", numpy=True)
+    assert check(built, points(), solver=local.per_worker(lambda: cost)).gradient_error < 0.03
+
+
+@pytest.mark.parametrize("jitter", [0.0, 1e-9])
+def test_solvers_noise_in_a_gradient_of_zero_passes(local, jitter):
+    def clipped(x):
+        return np.minimum(x, 1).sum() + jitter * np.sin(1e9 * x.sum()), (x < 1) + 1e-6
+
+    x = torch.tensor([[0.3, 0.5], [3.0, 4.0]], dtype=torch.float64, requires_grad=True)
+    for batch in (x, x[1:]):
+        assert check(local.loss(clipped, grad="returned", numpy=True), batch).samples == len(batch)
 
 
 def test_values_too_coarse_for_any_step_are_inconclusive(local):
