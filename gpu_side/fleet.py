@@ -14,7 +14,7 @@ from ..protocol.machine import system
 from ..protocol.machine.cores import default_workers
 from ..protocol.machine.memory import TRAINER, Arena
 from ..protocol.module_names import module_names
-from ..protocol.work import LAYER, LOSS, TASK, VJP
+from ..protocol.plans import LAYER, LOSS, TASK, VJP
 from .calls import Layer, Loss, Task, code_of
 from .client.client import Client, Driver
 from .client.links.local import LocalTransport

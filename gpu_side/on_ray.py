@@ -82,6 +82,8 @@ def _keeper() -> type:
     serve, parse = _SERVE, addresses.parse
 
     class LossfleetNode:
+        """The Ray actor that runs one `lossfleet serve` as its child."""
+
         def __init__(self, key: str, options: list[str]) -> None:
             self._key, self._options = key, options
             self._process: subprocess.Popen[str] | None = None

@@ -19,7 +19,7 @@ from ..protocol.machine import system
 from ..protocol.machine.cores import default_workers
 from ..protocol.module_names import module_names
 from ..protocol.network import addresses, keys
-from ..protocol.work import IMPORT_NAME
+from ..protocol.plans import IMPORT_NAME
 from .processes.orders import WorkerOptions
 
 _KEY_FILE = click.option(

@@ -68,19 +68,19 @@ def blank(records: Array) -> None:
 
 def read(block: Array, at: int = 0) -> Any:
     """The value of the record that starts there. Its large arrays are views."""
-    return _Record(block, at).value()
+    return _RecordMemory(block, at).value()
 
 
 def read_all(block: Array) -> Iterator[Any]:
     at = 0
     while at < len(block):
-        record = _Record(block, at)
+        record = _RecordMemory(block, at)
         if record.header:
             yield record.value()
         at = record.stop
 
 
-class _Record:
+class _RecordMemory:
     """The codec's `Memory`, for the arrays behind a header."""
 
     __slots__ = ("_block", "_start", "header", "stop")

@@ -75,7 +75,7 @@ EXHAUSTED = 4  # finished, but the worker ran out of memory, and should be repla
 FORKED, EXITED, STOPPED, CONTINUED, NOT_FORKED = 5, 6, 7, 8, 9  # from the template
 
 
-class Report(NamedTuple):
+class WorkerReport(NamedTuple):
     """What a worker says when it is ready or has ended a ticket, or its template of it."""
 
     event: int

@@ -15,12 +15,6 @@ import numpy as np
 from . import trees
 from .codec import Array
 from .machine.memory import aligned
-from .plans import GROUP_BYTES as GROUP_BYTES
-from .plans import IMPORT_NAME as IMPORT_NAME
-from .plans import LAYER as LAYER
-from .plans import LOSS as LOSS
-from .plans import TASK as TASK
-from .plans import VJP as VJP
 from .plans import Form
 from .trees import Tree
 

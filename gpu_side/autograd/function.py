@@ -33,6 +33,8 @@ def attach(run: Run, tensors: Tensors, row: torch.Tensor | None = None) -> Tenso
 
 
 class FleetCall(torch.autograd.Function):
+    """The autograd Function that attaches a request's results to the request's inputs."""
+
     @staticmethod
     def forward(run: Run, stages: list[Stage], row: torch.Tensor | None, *tensors: Any) -> Any:
         stage, outputs = run(0 if row is None else int(row), tensors)

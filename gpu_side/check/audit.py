@@ -26,7 +26,7 @@ _REMEMBERED_FUNCTIONS = 1024
 
 
 @dataclass
-class _Record:
+class _Progress:
     """How far the audit of one function on one fleet has come."""
 
     calls: int = 0
@@ -36,7 +36,7 @@ class _Record:
 
 
 # By fleet, and then by the function's code.
-_RECORDS = weakref.WeakKeyDictionary[Client, dict[Hashable, _Record]]()
+_RECORDS = weakref.WeakKeyDictionary[Client, dict[Hashable, _Progress]]()
 # An audit puts stand-ins in the place of tensors, which another must not take for the originals.
 _TURN = threading.RLock()
 
@@ -47,7 +47,7 @@ def audit_if_due(
     """Counts a call that is being submitted. `code` is equal for functions that count together."""
     records = _RECORDS.setdefault(forward.client, {})
     if not (record := records.get(code)):
-        keep_latest(records, code, record := _Record(), _REMEMBERED_FUNCTIONS)
+        keep_latest(records, code, record := _Progress(), _REMEMBERED_FUNCTIONS)
     record.calls += 1
     if record.calls.bit_count() == 1 or record.calls % _EVERY == 0:
         record.is_due, record.tries_left = True, _TRIES
@@ -63,7 +63,7 @@ class Audit:
     With `is_deferred`, the user's code runs between the two, and may change the inputs.
     """
 
-    def __init__(self, record: _Record, run: FleetRun, is_deferred: bool) -> None:
+    def __init__(self, record: _Progress, run: FleetRun, is_deferred: bool) -> None:
         self._record, self._run, self._number = record, run, record.calls
         self._as_submitted = None
         if is_deferred:

@@ -13,7 +13,7 @@ from ..client.history import History
 from ..inputs.call import Options
 from . import causes, comparison, estimates, finite_differences, trials
 from .caller import Caller
-from .finite_differences import Line, Verdict
+from .finite_differences import Line, SlopeVerdict
 from .fleet_run import Gradients
 from .loop import Loop, LoopRun
 from .report import Report, listed
@@ -146,7 +146,7 @@ class _Checker:
             if source == FINITE:
                 eps = estimates.better_eps(self._caller, self._loop, self._weights, lines)
             _require_right_slopes(lines, source == FINITE, eps)
-            doubtful = {line.sample for line in lines if line.verdict is Verdict.INCONCLUSIVE}
+            doubtful = {line.sample for line in lines if line.verdict is SlopeVerdict.INCONCLUSIVE}
             errors += [line.error for line in lines if line.sample not in doubtful]
             report = dataclasses.replace(report, inconclusive=tuple(sorted(doubtful)), eps=eps)
         return dataclasses.replace(report, gradient_error=max(errors, default=None))
@@ -171,7 +171,7 @@ class _Checker:
 
 
 def _require_right_slopes(lines: list[Line], is_estimated: bool, eps: float | None) -> None:
-    wrong = [line for line in lines if line.verdict is Verdict.WRONG]
+    wrong = [line for line in lines if line.verdict is SlopeVerdict.WRONG]
     if not wrong:
         return
     line = max(wrong, key=lambda each: each.error)

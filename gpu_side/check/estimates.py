@@ -11,7 +11,7 @@ import torch
 from ...protocol.errors import SampleError
 from ...protocol.plans import PERTURBED, SPSA
 from .caller import Caller
-from .finite_differences import Line, Verdict, mean_size
+from .finite_differences import Line, SlopeVerdict, mean_size
 from .fleet_run import Gradients, Outputs
 from .loop import Loop
 from .report import Agreement
@@ -28,7 +28,7 @@ def better_eps(caller: Caller, loop: Loop, weights: Outputs, lines: list[Line]) 
 
     None if the present step is close already, or no other is clearly better.
     """
-    lines = [line for line in lines if line.verdict is not Verdict.INCONCLUSIVE]
+    lines = [line for line in lines if line.verdict is not SlopeVerdict.INCONCLUSIVE]
     present = max((line.error for line in lines), default=0.0)
     if present <= _CLOSE:
         return None

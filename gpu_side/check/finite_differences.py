@@ -30,7 +30,7 @@ _NOISY_TOLERANCE = 0.03  # where fn is noisy, its own gradient is rarely exact
 _PRECISE = 0.01  # a standard error of a slope that can confirm a gradient
 
 
-class Verdict(enum.Enum):
+class SlopeVerdict(enum.Enum):
     """What finite differences say of a claimed slope."""
 
     RIGHT = enum.auto()
@@ -62,7 +62,7 @@ class Line:
     negligible: float = 1e-300  # a slope so slight that a solver's noise may make it up
     measured: float = float("nan")
     error: float = float("inf")  # relative
-    verdict: Verdict = Verdict.INCONCLUSIVE
+    verdict: SlopeVerdict = SlopeVerdict.INCONCLUSIVE
     fits: list[Fit] = field(default_factory=list)
 
     def error_of(self, gradients: Gradients) -> float:
@@ -85,7 +85,7 @@ def measure(loop: Loop, weights: Outputs, gradients: Gradients, tolerance: float
     """Lines through each sample's own inputs. `gradients` are those of the weighed outputs."""
     inputs = {index: own for index in weights if (own := loop.inputs(index))}
     dtypes = [tensor.dtype for own in inputs.values() for tensor in own.values()]
-    meter = _Meter(loop, weights, eps_of(map(_widened, dtypes)), tolerance)
+    meter = _LineProbe(loop, weights, eps_of(map(_widened, dtypes)), tolerance)
     generator, found = torch.Generator().manual_seed(0), []
     scales = _scales(inputs)
     for number in range(_LINES if inputs else 0):
@@ -102,7 +102,7 @@ def measure(loop: Loop, weights: Outputs, gradients: Gradients, tolerance: float
     return found
 
 
-class _Meter:
+class _LineProbe:
     """Runs the loop along lines, all samples' at once. `eps` is the inputs' precision."""
 
     def __init__(self, loop: Loop, weights: Outputs, eps: float, least_tolerance: float) -> None:
@@ -141,7 +141,7 @@ class _Meter:
             if not above == centre == below:
                 line.note((above - below) / (2 * step), abs(above + below - 2 * centre) / step)
             if line.error <= self._tolerance:
-                line.verdict = Verdict.RIGHT
+                line.verdict = SlopeVerdict.RIGHT
 
     def _values(self, lines: list[Line], step: float) -> list[float]:
         """For each line, the weighed output of its sample at that step; NaN outside fn's domain."""
@@ -168,17 +168,17 @@ def _judge_by_fits(line: Line, tolerance: float) -> None:
     flat = [fit for fit in line.fits if fit.is_flat]
     precise = [fit for fit in sound if relative(fit, fit.standard_error) <= _PRECISE]
     if agreeing := [fit for fit in precise if is_within(fit, 3)]:
-        line.verdict, best = Verdict.RIGHT, agreeing[0]
+        line.verdict, best = SlopeVerdict.RIGHT, agreeing[0]
     elif sound and not is_within(witness := _best_witness(sound), 8):
-        line.verdict, best = Verdict.WRONG, witness
+        line.verdict, best = SlopeVerdict.WRONG, witness
     elif (
         flat and len(line.fits) == len(_WINDOWS) and line.size <= _NOISY_TOLERANCE * line.negligible
     ):
-        line.verdict, best = Verdict.RIGHT, flat[0]
+        line.verdict, best = SlopeVerdict.RIGHT, flat[0]
     elif any(not abs(line.claimed) <= 0.2 * fit.glaring_slope for fit in flat):
-        line.verdict, best = Verdict.WRONG, flat[0]
+        line.verdict, best = SlopeVerdict.WRONG, flat[0]
     else:
-        line.verdict = Verdict.INCONCLUSIVE
+        line.verdict = SlopeVerdict.INCONCLUSIVE
         return
     line.measured = np.nan
     line.note(best.slope, best.bend)
@@ -215,7 +215,7 @@ def _fit(values: Array, width: float, eps: float) -> Fit:
 
 
 def _doubtful(lines: list[Line]) -> list[Line]:
-    return [line for line in lines if line.verdict is not Verdict.RIGHT]
+    return [line for line in lines if line.verdict is not SlopeVerdict.RIGHT]
 
 
 def _direction(

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 import torch
 
-from .samples import InputKey, Sample
+from .samples import InputKey, LoopSample
 from .stand_ins import Ancestor, Links, replaced
 
 Offsets: TypeAlias = Mapping[InputKey, torch.Tensor]  # to add to the samples' own inputs
@@ -21,7 +21,7 @@ class InputCopies:
 
     def __init__(
         self,
-        sample: Sample,
+        sample: LoopSample,
         shared: Mapping[InputKey, Any],
         offsets: Offsets,
         ancestors: Mapping[int, list[torch.Tensor]],

@@ -18,7 +18,7 @@ from ..inputs.specs import widened
 from . import backward, smoothing
 from .fleet_run import FleetRun, Gradients, Outputs
 from .input_copies import InputCopies, Offsets
-from .samples import InputKey, Sample, flatten, map_tensors, unflatten
+from .samples import InputKey, LoopSample, flatten, map_tensors, unflatten
 from .stand_ins import Links, ancestors_among, standing_in
 from .state import State
 
@@ -65,7 +65,7 @@ class Loop:
     def __init__(self, run: FleetRun, indices: Sequence[int], handles: contextlib.ExitStack):
         self._run, self._options, given = run, run.options, run.originals
         with torch.inference_mode(False), torch.enable_grad():
-            self._samples = {index: Sample(given.batch, index) for index in indices}
+            self._samples = {index: LoopSample(given.batch, index) for index in indices}
         roots = roots_of(given)
         inputs = [*run.shared.values()]
         for sample in self._samples.values():
@@ -131,7 +131,7 @@ class Loop:
                 result.changed = tuple(self.state.restore())
         return result
 
-    def _run_sample(self, sample: Sample, current: _Pass) -> None:
+    def _run_sample(self, sample: LoopSample, current: _Pass) -> None:
         options, result, links = self._options, current.result, Links()
         inputs = sample.inputs | self._run.shared
         leaves = {key: tensor for key, tensor in inputs.items() if self._run.is_trainable(key)}
@@ -167,7 +167,7 @@ class Loop:
         result.add((keys[id(tensor)], each) for tensor, each in pairs)
 
     @contextlib.contextmanager
-    def _arguments(self, sample: Sample, current: _Pass, links: Links) -> Iterator[list[Any]]:
+    def _arguments(self, sample: LoopSample, current: _Pass, links: Links) -> Iterator[list[Any]]:
         """Copies that fn may write into. A tensor inside an object changes in its place instead."""
         copies = InputCopies(
             sample, self._run.shared, current.offsets, self._ancestors, current.originals, links

@@ -24,7 +24,7 @@ class InputKey(NamedTuple):
     sample: int | None  # None for a shared one
 
 
-class Sample:
+class LoopSample:
     """One sample of a batch. `inputs` has its slices of the rows, and the tensors of its items."""
 
     def __init__(self, batch: Batch, index: int) -> None:

@@ -115,7 +115,7 @@ class Links:
     ) -> torch.Tensor:
         """A copy of `value`, which depends on the ancestors as `original` does."""
         seen = [ancestor.seen for ancestor in ancestors]
-        linked: torch.Tensor = Link.apply(self, (original, ancestors), value, *seen)  # type: ignore[no-untyped-call]
+        linked: torch.Tensor = LinkFunction.apply(self, (original, ancestors), value, *seen)  # type: ignore[no-untyped-call]
         return linked
 
     def follow(
@@ -144,7 +144,7 @@ class Links:
         return [None if each is None else for_fn(each) for each in found]
 
 
-class Link(torch.autograd.Function):
+class LinkFunction(torch.autograd.Function):
     """The node that `Links.copy` puts in fn's graph."""
 
     @staticmethod

@@ -26,8 +26,8 @@ from .watches import (
     GeneratorWatch,
     ItemsWatch,
     SlotsWatch,
+    StateWatch,
     TensorWatch,
-    Watch,
 )
 
 _PACKAGE = __name__.partition(".")[0]
@@ -54,7 +54,7 @@ class State:
 
     def __init__(self, roots: Mapping[str, Any], hidden: Iterable[Any] = ()) -> None:
         self.tensors: list[torch.Tensor] = []
-        self._watches: list[Watch] = []
+        self._watches: list[StateWatch] = []
         self._seen: dict[int, Any] = {}  # by id; they are kept, so that no other object takes it
         self._ahead = collections.deque(roots.items())  # values to visit, with their paths
         self._visit_all()

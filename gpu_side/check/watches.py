@@ -18,7 +18,7 @@ from ..inputs.specs import widened
 _ABSENT = object()
 
 
-class Watch(ABC):
+class StateWatch(ABC):
     """One thing that can change, as it was when the watch was made."""
 
     @abstractmethod
@@ -30,7 +30,7 @@ class Watch(ABC):
         """Undoes the changes."""
 
 
-class TensorWatch(Watch):
+class TensorWatch(StateWatch):
     """A dense tensor's shape and elements. A CPU copy may stand in for the tensor meanwhile."""
 
     def __init__(self, path: str, tensor: torch.Tensor) -> None:
@@ -49,7 +49,7 @@ class TensorWatch(Watch):
             self._tensor.data = self._saved.to(self._tensor, copy=True)
 
 
-class ArrayWatch(Watch):
+class ArrayWatch(StateWatch):
     """A writable array's elements."""
 
     def __init__(self, path: str, array: Array) -> None:
@@ -62,7 +62,7 @@ class ArrayWatch(Watch):
         np.copyto(self._array, self._saved)
 
 
-class GeneratorWatch(Watch):
+class GeneratorWatch(StateWatch):
     """A random generator's state."""
 
     def __init__(self, path: str, generator: Any) -> None:
@@ -80,7 +80,7 @@ class GeneratorWatch(Watch):
         return pickle.dumps(state)
 
 
-class ItemsWatch(Watch):
+class ItemsWatch(StateWatch):
     """Which objects a list, set, deque or bytearray holds."""
 
     def __init__(self, path: str, items: list[Any] | set[Any] | collections.deque[Any] | bytearray):
@@ -98,7 +98,7 @@ class ItemsWatch(Watch):
             self._items.extend(self._saved)
 
 
-class EntriesWatch(Watch):
+class EntriesWatch(StateWatch):
     """Which object stands under each name. `path_of` gives a name's path."""
 
     def __init__(self, path_of: Callable[[Any], str]) -> None:

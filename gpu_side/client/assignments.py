@@ -32,7 +32,7 @@ class Failure(NamedTuple):
     node: int
 
 
-class GraphLocation(NamedTuple):
+class KeptChunk(NamedTuple):
     """A forward chunk whose workers have kept their graphs."""
 
     id: int

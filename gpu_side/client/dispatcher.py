@@ -34,7 +34,7 @@ from .reports.statistics import LOCAL, Statistics
 from .reports.timeline import Slice
 from .request import Request
 from .sample_errors import error_for, no_room
-from .scheduler import Finish, Retry, Scheduler, Send, Skip
+from .scheduler import FinishRequest, Retry, Scheduler, Send, Skip
 
 log = logging.getLogger("lossfleet")
 
@@ -243,7 +243,7 @@ class Dispatcher:
         instructions = self._scheduler.instructions
         while instructions:
             instruction = instructions.popleft()
-            if isinstance(instruction, Finish):
+            if isinstance(instruction, FinishRequest):
                 self._finish(instruction.request)
             elif isinstance(instruction, Send):
                 self._send(instruction.chunk)

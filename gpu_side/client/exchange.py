@@ -14,7 +14,7 @@ from ..inputs.buffer_pool import BufferPool
 from ..inputs.call import Call
 from ..inputs.parts import Part
 from ..inputs.snapshot import Snapshot
-from .assignments import Assignment, Failure, GraphLocation, RequestState
+from .assignments import Assignment, Failure, KeptChunk, RequestState
 from .history import LastRequest
 from .largest_first import SampleSizes
 from .planning import Plan
@@ -67,7 +67,7 @@ class Exchange:
         self.finished_units = 0
         # Workers keep their graphs under this part. A derivative goes to where they lie.
         self.graphs: Part | None
-        self.graph_locations: list[GraphLocation]
+        self.graph_locations: list[KeptChunk]
         if forward:
             # A vjp that gets every output from the trainer can run anywhere.
             runs_anywhere = len(forward.results.returned) + len(omitted) == call.count
@@ -200,7 +200,7 @@ class Exchange:
             self.state.together = fitting_size(self.state.together, tallies, plan.node.timeout)
         self.finished_units += stop - start
         if self.graphs and not plan.request.order:
-            self.graph_locations.append(GraphLocation(chunk.id, chunk.node, start, stop))
+            self.graph_locations.append(KeptChunk(chunk.id, chunk.node, start, stop))
         return None, size
 
     def skip(self, failure: Failure) -> None:

@@ -14,14 +14,14 @@ import torch
 from ...loss_workers.evaluate.evaluator import Evaluator
 from ...loss_workers.evaluate.loading.process import Process
 from ...loss_workers.evaluate.loading.session import Session
-from ...loss_workers.node.chunks import Memory
+from ...loss_workers.node.chunks import NodeMemory
 from ...loss_workers.node.service import Service
 from ...loss_workers.processes.scratch_folders import new_folder_name
 from ...protocol import tickets
 from ...protocol.machine import system
 from ...protocol.machine.memory import NODE, Arena
 from ...protocol.messages import Cancel, ChunkMessage, Drop, Message, Reply, Roster
-from ...protocol.tickets import Board, Report, Ticket
+from ...protocol.tickets import Board, Ticket, WorkerReport
 from ..inputs.buffer_pool import BufferPool
 from ..inputs.handles import Handle
 from ..inputs.parts import Store
@@ -37,7 +37,9 @@ _TURN = threading.RLock()
 
 
 class _Worker:
-    def __init__(self, memory: Memory) -> None:
+    """The one worker of `Fleet(0)`: an evaluator, and the tickets that wait for it."""
+
+    def __init__(self, memory: NodeMemory) -> None:
         self.tickets: list[Ticket] = []
         self.process, self._file = Process(None, inline=True), open(system.anonymous_file(), "wb")  # noqa: SIM115
         self._board = Board(memory.arena.allocate(Board.SIZE)[0])
@@ -67,12 +69,12 @@ class _InPlace:
     expected, chunk_bytes = 0, 64 << 20
 
     def __init__(self, number: int) -> None:
-        memory = Memory(Arena(NODE), None)
+        memory = NodeMemory(Arena(NODE), None)
         self.worker, self._number, self._arena = _Worker(memory), number, memory.arena
         self._heard = heard = collections.deque[Message]([Roster("", 1, "", "", False, 0, {})])
         self._service = Service(memory, self.worker, 1, lambda _, message: heard.append(message))
         self._trainer = self._service.admit(b"")
-        self._service.hear(Report(tickets.READY, _WORKER), time.monotonic())
+        self._service.hear(WorkerReport(tickets.READY, _WORKER), time.monotonic())
 
     def events(self, readable: Collection[Any] = ()) -> Iterator[Event]:
         while self._heard or self.worker.tickets:
@@ -102,6 +104,8 @@ class _InPlace:
 
 
 class Inline:
+    """The backend of `Fleet(0)`: a node's bookkeeping and a worker's loop, in this process."""
+
     in_place, workers = True, 0
 
     def __init__(self, threads: int) -> None:
@@ -184,7 +188,7 @@ def run_alone(message: ChunkMessage) -> BaseException | None:
 @contextlib.contextmanager
 def opened(handle: Handle, numpy: bool) -> Iterator[Any]:
     """The value that a worker would get for the handle, built in this process."""
-    memory, process = Memory(Arena(NODE), None), Process(None, inline=True)
+    memory, process = NodeMemory(Arena(NODE), None), Process(None, inline=True)
     blocks = {part.id: memory.share(part.array) for part in handle.parts}
     session = Session(process, memory)
     session.parts.places.update({part: block.place for part, block in blocks.items()})

@@ -13,7 +13,7 @@ from typing import NamedTuple, TypeAlias
 from ...protocol.cost import Cost
 from ...protocol.messages import GONE, NODE_CRASH
 from ...protocol.network.connection import LANES
-from .assignments import Assignment, Failure, GraphLocation, NodeLoad, RequestState, Speed
+from .assignments import Assignment, Failure, KeptChunk, NodeLoad, RequestState, Speed
 from .largest_first import ORDERED_PER_WORKER
 from .shares import shares
 from .suspects import Suspects
@@ -32,7 +32,7 @@ class Send(NamedTuple):
     chunk: Assignment
 
 
-class Abort(NamedTuple):
+class AbortChunk(NamedTuple):
     """Tell the chunk's node that its reply is not wanted."""
 
     chunk: Assignment
@@ -52,13 +52,13 @@ class Skip(NamedTuple):
     failure: Failure
 
 
-class Finish(NamedTuple):
+class FinishRequest(NamedTuple):
     """End the request: all its chunks are done, or it has a `failure`."""
 
     request: RequestState
 
 
-Instruction: TypeAlias = Send | Abort | Retry | Skip | Finish
+Instruction: TypeAlias = Send | AbortChunk | Retry | Skip | FinishRequest
 
 
 class Scheduler:
@@ -77,7 +77,7 @@ class Scheduler:
     def workers(self) -> int:
         return sum(load.workers for load in self.nodes.copy().values())
 
-    def submitted(self, request: RequestState, graphs: Sequence[GraphLocation], now: float) -> None:
+    def submitted(self, request: RequestState, graphs: Sequence[KeptChunk], now: float) -> None:
         """`graphs` covers the request's units, or is empty."""
         if not graphs:
             self._enqueue(request, 0, request.units)
@@ -302,7 +302,7 @@ class Scheduler:
             has_ended = not (request.flights or request.queued or suspects_wait)
         if has_ended and not request.over:
             self._end(request)
-            self.instructions.append(Finish(request))
+            self.instructions.append(FinishRequest(request))
 
     def _end(self, request: RequestState) -> None:
         request.over, request.queued = True, 0
@@ -313,4 +313,4 @@ class Scheduler:
             chunk = request.flights.pop()
             if chunk.node in self.nodes:
                 self._take_from_node(chunk)
-                self.instructions.append(Abort(chunk))
+                self.instructions.append(AbortChunk(chunk))

@@ -22,6 +22,8 @@ _IDLE_SECONDS = 10.0
 
 
 class _Loan(NamedTuple):
+    """A buffer that is in use until its `borrower` has been collected."""
+
     memory: memoryview
     borrower: weakref.ref[Array]
     since: float

@@ -23,6 +23,8 @@ CPU = torch.device("cpu")
 
 
 class TensorSpec(NamedTuple):
+    """What is known of one tensor or array of a call, apart from its values."""
+
     key: str
     owner: int  # ROWS, SHARED, or the one sample that has it
     shape: tuple[int, ...]

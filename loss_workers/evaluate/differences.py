@@ -15,14 +15,14 @@ from ...protocol.torch_internals import (
     parameters_of,
 )
 from ...protocol.work import Differences
-from .graphs import Forward
+from .graphs import KeptForward
 from .sample import Sample
 
 _READS_GRADIENTS = frozenset({"grad", "step", "clip_grad_norm_"})
 
 
 def find(
-    sample: Sample, forward: Forward, since: int, has_dropped_gradient: bool
+    sample: Sample, forward: KeptForward, since: int, has_dropped_gradient: bool
 ) -> Differences | None:
     """Autograd's nodes from `since` on are this sample's."""
     chunk, loaded = sample.chunk, sample.chunk.loaded
@@ -69,7 +69,7 @@ def _left_on(modules: list[torch.nn.Module]) -> Iterator[tuple[str, Any]]:
                     yield f"{type(module).__name__}.{name}", item.grad_fn
 
 
-def _parameters_made_here(graph: set[Any], forward: Forward) -> str:
+def _parameters_made_here(graph: set[Any], forward: KeptForward) -> str:
     """Only those that outlive the sample: the loop would not train any other either."""
     sent = set(map(id, (forward.leaves | forward.shared).values()))
     variables = (getattr(node, "variable", None) for node in graph)

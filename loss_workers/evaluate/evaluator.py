@@ -19,8 +19,8 @@ from ...protocol.tickets import (
     RETURNED,
     Board,
     Manifest,
-    Report,
     Ticket,
+    WorkerReport,
 )
 from ...protocol.torch_internals import spy_on_autograd
 from ...protocol.work import CaughtWarning, FailureRecord
@@ -67,7 +67,7 @@ class Evaluator:
         if not process.inline:
             self._intercept()
 
-    def run(self, ticket: Ticket) -> Report:
+    def run(self, ticket: Ticket) -> WorkerReport:
         self._board.take(ticket.number)
         self._event, self._failed_at, timing = FINISHED, -1, _NO_TIME
         drops = _by_trainer(ticket.drops) if ticket.drops else None
@@ -86,7 +86,7 @@ class Evaluator:
             self._drop(drops)
         ran, seconds, squares = timing
         recorded = self._mailbox.seal()
-        return Report(
+        return WorkerReport(
             self._event,
             self._worker,
             ticket.number,

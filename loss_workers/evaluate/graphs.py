@@ -12,7 +12,7 @@ Leaves: TypeAlias = dict[str, torch.Tensor]  # by key
 
 
 @dataclass(slots=True)
-class Forward:
+class KeptForward:
     """The forward pass of one sample, or of a group that ran together."""
 
     output: Output
@@ -25,14 +25,16 @@ class KeptGroup(NamedTuple):
     """The one forward pass of samples that ran together."""
 
     units: list[int]
-    forward: Forward
+    forward: KeptForward
 
 
 @dataclass(slots=True)
 class KeptGraphs:
     """The graphs of one call. Any may be forgotten: backward then runs its samples again."""
 
-    samples: dict[int, Forward] = field(default_factory=dict)  # by unit, of those that ran alone
+    samples: dict[int, KeptForward] = field(
+        default_factory=dict
+    )  # by unit, of those that ran alone
     groups: dict[int, KeptGroup] = field(default_factory=dict)  # under each of its units
     program: Program | None = None  # whose objects and tensors they refer to
 

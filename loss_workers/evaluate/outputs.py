@@ -22,6 +22,8 @@ _HALVES = (torch.float16, torch.bfloat16)
 
 @dataclass(slots=True)
 class Output:
+    """What fn returned for one sample, taken apart."""
+
     returned: Any
     tree: Tree  # for a loss, its value
     values: dict[str, Any]  # tensors, still attached; a task's may be arrays

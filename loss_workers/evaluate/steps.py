@@ -22,7 +22,7 @@ from .chunk import OpenChunk
 from .gradients import autograd, estimators, user_gradients
 from .gradients.autograd import Cotangents, Gradients
 from .gradients.observer import OBSERVER
-from .graphs import Forward
+from .graphs import KeptForward
 from .outputs import Output, take_apart
 from .sample import Sample
 from .tracebacks import Misuse
@@ -60,7 +60,7 @@ class Steps:
         summed = {form.key for form in chunk.request.summed}
         self._unreached = [key for key in chunk.call.computed if key not in summed]
 
-    def forward(self, sample: Sample) -> Forward:
+    def forward(self, sample: Sample) -> KeptForward:
         """Runs fn, and checks its result."""
         forward = self.evaluate(sample)
         if self._call.check_finite:
@@ -69,7 +69,7 @@ class Steps:
             self.search(sample, forward)
         return forward
 
-    def evaluate(self, sample: Sample, stand_in: Callable[..., Any] | None = None) -> Forward:
+    def evaluate(self, sample: Sample, stand_in: Callable[..., Any] | None = None) -> KeptForward:
         """Runs fn, or its `stand_in`, on new copies of the sample's arrays and with its seed."""
         loaded, arguments = self.chunk.loaded, sample.build()
         if self.timeout:
@@ -82,11 +82,11 @@ class Steps:
         self.leave_if_forked()
         if OBSERVER.has_seen:
             self._after_own_autograd(sample)
-        return Forward(
+        return KeptForward(
             take_apart(self._call, returned), sample.leaves, loaded.leaves, sample.clones
         )
 
-    def gradients(self, sample: Sample, forward: Forward, cotangents: Cotangents) -> Gradients:
+    def gradients(self, sample: Sample, forward: KeptForward, cotangents: Cotangents) -> Gradients:
         """From autograd or the user's own code. No cotangents stand for a loss's cotangent of 1."""
         try:
             gradients = self._source(self.chunk, sample, forward, cotangents)
@@ -117,7 +117,7 @@ class Steps:
             finite.check_gradients(self._call, sample, found, cotangents)
         return found
 
-    def note_forward(self, fields: dict[str, Any], forward: Forward) -> None:
+    def note_forward(self, fields: dict[str, Any], forward: KeptForward) -> None:
         """Adds to a record what the trainer must know of a forward that has no gradients yet."""
         if self._request.mode is Mode.DERIVATIVE:
             fields[work.REDONE] = self.differentiable(forward.output)
@@ -158,7 +158,7 @@ class Steps:
             sample.fields[work.BUFFERS] = watch.buffers()
         return True
 
-    def search(self, sample: Sample, forward: Forward) -> None:
+    def search(self, sample: Sample, forward: KeptForward) -> None:
         """Looks, in the first sample of a program's first plans, for what the loop would keep."""
         program, since, self._unsearched = self.chunk.values.program, self._unsearched, None
         if since is None:

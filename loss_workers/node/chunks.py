@@ -15,13 +15,13 @@ from ...protocol.messages import NOWHERE, ChunkMessage, GroupTime, Reply, read_n
 from ...protocol.sums import Sum, SumPiece, SumTree
 from ...protocol.tickets import Manifest
 from ...protocol.work import OMITTED
-from .parts import Block, Part
+from .parts import Block, StoredPart
 from .queues import Group, QueuedChunk, TrainerQueue
 
 _NOT_SHARED = "this node shares no memory with its trainers"
 
 
-class Memory(Machine):
+class NodeMemory(Machine):
     """The machine's shared memory as the node sees it: its own arena, and a local trainer's."""
 
     def __init__(self, arena: Arena, trainer: SharedFile | None) -> None:
@@ -57,7 +57,7 @@ class Trainer(TrainerQueue):
 
     number: int = 0
     route: bytes = b""
-    parts: dict[int, Part] = field(default_factory=dict)  # by id
+    parts: dict[int, StoredPart] = field(default_factory=dict)  # by id
     chunks: dict[int, "HeldChunk"] = field(default_factory=dict)  # by id
     early: list["HeldChunk"] = field(default_factory=list)  # a part is still on another connection
     refused: dict[int, str] = field(default_factory=dict)  # parts that found no room, and why
@@ -86,7 +86,7 @@ class HeldChunk(QueuedChunk):
     trainer: Trainer
 
     def __init__(
-        self, message: ChunkMessage, trainer: Trainer, route: bytes, memory: Memory, now: float
+        self, message: ChunkMessage, trainer: Trainer, route: bytes, memory: NodeMemory, now: float
     ) -> None:
         self.plan = plan = read_node_plan(message.plan)
         weight, seconds, squares = message.cost
@@ -105,7 +105,7 @@ class HeldChunk(QueuedChunk):
         message.inputs.clear()
         message.parts.clear()
         self.message, self.route, self._memory, self.arrived = message, route, memory, now
-        self.parts: list[Part] = []
+        self.parts: list[StoredPart] = []
         self.visitors: set[int] = set()  # the workers that have had one of its groups
         self._results = memory.block(message.results_at, message.results_size)
         if message.results_at == NOWHERE:
@@ -125,7 +125,7 @@ class HeldChunk(QueuedChunk):
         width = self.plan.marks
         return self._results.array[: (self.stop - self.start) * width : width].tobytes().count(0)
 
-    def publish(self, parts: list[Part], number: int) -> None:
+    def publish(self, parts: list[StoredPart], number: int) -> None:
         """Writes the manifest. `number` is the chunk's on this node."""
         part_places: list[int] = []
         for part in parts:

@@ -28,19 +28,19 @@ class Undo(NamedTuple, Generic[AnyChunk]):
     group: Group[AnyChunk]
 
 
-class Abort(NamedTuple, Generic[AnyChunk]):
+class AbortGroup(NamedTuple, Generic[AnyChunk]):
     """Tell the group's worker that its results are not wanted."""
 
     group: Group[AnyChunk]
 
 
-class Finish(NamedTuple, Generic[AnyChunk]):
+class FinishChunk(NamedTuple, Generic[AnyChunk]):
     """Reply: the chunk is complete, or has failed."""
 
     chunk: AnyChunk
 
 
-class Release(NamedTuple, Generic[AnyChunk]):
+class ReleaseChunk(NamedTuple, Generic[AnyChunk]):
     """Every worker has left the chunk, which is over."""
 
     chunk: AnyChunk
@@ -63,7 +63,7 @@ class Dealer(Generic[AnyChunk]):
 
     def __init__(self, workers: int, cores: int | None = None) -> None:
         self.instructions: deque[
-            Undo[AnyChunk] | Abort[AnyChunk] | Finish[AnyChunk] | Release[AnyChunk]
+            Undo[AnyChunk] | AbortGroup[AnyChunk] | FinishChunk[AnyChunk] | ReleaseChunk[AnyChunk]
         ] = deque()
         self.running: dict[int, Group[AnyChunk]] = {}  # by worker
         self.idle: dict[int, None] = {}  # workers, in the order in which they came free
@@ -300,9 +300,9 @@ class Dealer(Generic[AnyChunk]):
         """Answers or releases the chunk, if the time for that has come."""
         if chunk.over:
             if not chunk.running:
-                self.instructions.append(Release(chunk))
+                self.instructions.append(ReleaseChunk(chunk))
         elif not chunk.unfinished or (chunk in self._failing and self._has_waited(chunk, now)):
-            self.instructions.append(Finish(chunk))
+            self.instructions.append(FinishChunk(chunk))
             self._end(chunk)
         if not (chunk.trainer.running or chunk.trainer.waiting):
             self._active.pop(chunk.trainer, None)
@@ -316,7 +316,7 @@ class Dealer(Generic[AnyChunk]):
         chunk.over = True
         self._failing.pop(chunk, None)
         self._stop_waiting(chunk)
-        self.instructions += map(Abort, chunk.running)
+        self.instructions += map(AbortGroup, chunk.running)
         self._settle(chunk, 0.0)
 
     def _enqueue(self, chunk: AnyChunk, start: int, stop: int, in_front: bool = False) -> None:

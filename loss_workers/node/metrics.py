@@ -21,6 +21,8 @@ _GAUGES = {
 
 
 class _NodeCollector(Collector):
+    """A node's status report, in the form that Prometheus collects."""
+
     def __init__(self, node: Node) -> None:
         self._node = node
 

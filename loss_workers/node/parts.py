@@ -28,7 +28,7 @@ class KeptChunk(NamedTuple):
 
 
 @dataclass(eq=False)
-class Part:
+class StoredPart:
     """Bytes that outlive a chunk. They are free once dropped, and held by no worker."""
 
     id: int  # as its trainer knows it
@@ -44,7 +44,7 @@ class PendingDrops:
     """The parts that their trainers have dropped, and that one worker still holds."""
 
     worker: int
-    parts: list[Part] = field(default_factory=list)
+    parts: list[StoredPart] = field(default_factory=list)
     on_ticket: int = 0  # the first so many are listed on the ticket that the worker holds
     are_old: bool = False  # they have waited for a ticket since the last tick
 

@@ -28,7 +28,7 @@ from ...protocol.tickets import CLOSING, LOADING
 from ..processes.crew import Crew
 from ..processes.orders import WorkerOptions
 from ..processes.tracked_worker import WorkerLost
-from .chunks import Memory, Trainer
+from .chunks import NodeMemory, Trainer
 from .service import Service
 
 log = logging.getLogger("lossfleet")
@@ -76,7 +76,9 @@ class Node:
             # Each socket costs every poll system calls, and only a key is ever asked about.
             self._poller.register(self._zap, zmq.POLLIN)
         self._poller.register(self._port, zmq.POLLIN)
-        self._memory = Memory(Arena(NODE), None if shared is None else SharedFile(shared, TRAINER))
+        self._memory = NodeMemory(
+            Arena(NODE), None if shared is None else SharedFile(shared, TRAINER)
+        )
         self._crew = Crew(self._poller, self._memory.arena, workers, shared)
         self._service = Service(self._memory, self._crew, workers.size, self._reply, cpu_count())
         self._trainers: dict[bytes, Trainer] = {}  # by the name of their session

@@ -12,11 +12,11 @@ from ...protocol import messages, tickets
 from ...protocol.codec import Array
 from ...protocol.errors import ProtocolError
 from ...protocol.messages import NOWHERE, TIMEOUT, UNLOADABLE, Begun, Cancel, Drop, Message, Refused
-from ...protocol.tickets import MOST_DROPS, PART_BITS, Report, Ticket
+from ...protocol.tickets import MOST_DROPS, PART_BITS, Ticket, WorkerReport
 from ..processes.tracked_worker import WorkerLost
-from .chunks import HeldChunk, HeldGroup, Memory, Trainer
-from .dealer import Abort, Dealer, Finish, Release, Undo
-from .parts import KeptChunk, Part, PendingDrops
+from .chunks import HeldChunk, HeldGroup, NodeMemory, Trainer
+from .dealer import AbortGroup, Dealer, FinishChunk, ReleaseChunk, Undo
+from .parts import KeptChunk, PendingDrops, StoredPart
 from .queues import GraphLocation
 
 log = logging.getLogger("lossfleet")
@@ -51,7 +51,7 @@ class Service:
 
     def __init__(
         self,
-        memory: Memory,
+        memory: NodeMemory,
         workers: Workers,
         size: int,
         reply: Callable[[bytes, Message], object],
@@ -129,7 +129,7 @@ class Service:
         try:
             for part_id, array in message.parts.items():
                 key, block = trainer.number << PART_BITS | part_id, self._memory.share(array)
-                trainer.parts[part_id] = Part(part_id, key, block, trainer.released)
+                trainer.parts[part_id] = StoredPart(part_id, key, block, trainer.released)
                 trainer.refused.pop(part_id, None)
             self._drop_parts(trainer, message.drops)
             chunk = HeldChunk(message, trainer, route, self._memory, now)
@@ -187,7 +187,7 @@ class Service:
 
     # What workers say, and the passing of time.
 
-    def hear(self, news: Report | WorkerLost, now: float) -> None:
+    def hear(self, news: WorkerReport | WorkerLost, now: float) -> None:
         if isinstance(news, WorkerLost):
             self._on_lost(news, now)
         else:
@@ -212,7 +212,7 @@ class Service:
             if trainer.released:
                 self._reply(trainer.route, Drop(trainer.take_released()))
 
-    def _on_report(self, report: Report, now: float) -> None:
+    def _on_report(self, report: WorkerReport, now: float) -> None:
         worker, event = report.worker, report.event
         if event == tickets.READY:
             self._drops[worker] = PendingDrops(worker)
@@ -232,7 +232,7 @@ class Service:
         else:
             self.dealer.worker_free(worker)
 
-    def _on_group_finished(self, group: HeldGroup, report: Report, now: float) -> None:
+    def _on_group_finished(self, group: HeldGroup, report: WorkerReport, now: float) -> None:
         chunk = group.chunk
         try:
             if report.recorded and not chunk.over:
@@ -266,13 +266,13 @@ class Service:
         instructions = self.dealer.instructions
         while instructions:
             match instructions.popleft():
-                case Finish(chunk):
+                case FinishChunk(chunk):
                     self._finish(chunk, now)
-                case Release(chunk):
+                case ReleaseChunk(chunk):
                     self._release(chunk)
                 case Undo(undone):
                     undone.chunk.undo(undone)
-                case Abort(aborted):
+                case AbortGroup(aborted):
                     self._workers.cancel(aborted.worker)
         while group := self.dealer.next_group(now):
             try:

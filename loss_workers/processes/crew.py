@@ -21,7 +21,7 @@ from ...protocol.machine import system
 from ...protocol.machine.memory import Arena
 from ...protocol.machine.stops import STOPPED, STOPPED_SECONDS
 from ...protocol.messages import CRASH, GONE
-from ...protocol.tickets import REPORT, Board, Report, Ticket
+from ...protocol.tickets import REPORT, Board, Ticket, WorkerReport
 from .orders import Fork, Kill, Setup, WorkerOptions
 from .scratch_folders import ScratchFolders, new_folder_name
 from .template_process import TemplateProcess
@@ -99,11 +99,11 @@ class Crew:
         for worker in list(self._workers.values()):
             worker.board.note_termination(time.monotonic())
 
-    def events(self, readable: Collection[object]) -> Iterator[Report | WorkerLost]:
+    def events(self, readable: Collection[object]) -> Iterator[WorkerReport | WorkerLost]:
         """Raises FleetError if workers cannot be started."""
         if self._report_pipe in readable:
             reports = os.read(self._report_pipe, 1024 * REPORT.size)
-            for report in map(Report._make, REPORT.iter_unpack(reports)):
+            for report in map(WorkerReport._make, REPORT.iter_unpack(reports)):
                 if not (worker := self._workers.get(report.worker)):
                     continue
                 if report.event not in _ABOUT_A_TICKET:
@@ -144,8 +144,8 @@ class Crew:
         shutil.rmtree(self._setup.tape_folder, ignore_errors=True)
 
     def _on_process_report(
-        self, worker: TrackedWorker, report: Report
-    ) -> Iterator[Report | WorkerLost]:
+        self, worker: TrackedWorker, report: WorkerReport
+    ) -> Iterator[WorkerReport | WorkerLost]:
         event = report.event
         if event == tickets.READY and not worker.ready:
             worker.ready = True

@@ -20,7 +20,7 @@ from typing import Any, NoReturn
 from ...protocol.errors import FleetError
 from ...protocol.machine import system
 from ...protocol.machine.memory import NODE, SharedFile
-from ...protocol.tickets import CONTINUED, EXITED, FORKED, NOT_FORKED, REPORT, STOPPED, Report
+from ...protocol.tickets import CONTINUED, EXITED, FORKED, NOT_FORKED, REPORT, STOPPED, WorkerReport
 from . import child_processes, orders
 from .orders import FAREWELL_SECONDS, Fork, Setup
 from .scratch_folders import ScratchFolders
@@ -82,12 +82,12 @@ class _Template:
         try:
             pid = os.fork()
         except OSError as error:
-            self._report(Report(NOT_FORKED, order.worker, error.errno or 0))
+            self._report(WorkerReport(NOT_FORKED, order.worker, error.errno or 0))
         else:
             if pid == 0:
                 self._become_worker(order, parent)
             self._workers[pid] = order
-            self._report(Report(FORKED, order.worker, pid))
+            self._report(WorkerReport(FORKED, order.worker, pid))
         os.close(order.tickets)
         os.close(order.mailbox)
 
@@ -112,7 +112,7 @@ class _Template:
         finally:
             os._exit(code)
 
-    def _report(self, report: Report) -> None:
+    def _report(self, report: WorkerReport) -> None:
         with contextlib.suppress(BrokenPipeError):
             os.write(self._setup.reports, REPORT.pack(*report))
 
@@ -130,10 +130,10 @@ class _Template:
                     continue
                 if os.WIFSTOPPED(status) or os.WIFCONTINUED(status):
                     event = STOPPED if os.WIFSTOPPED(status) else CONTINUED
-                    self._report(Report(event, self._workers[pid].worker))
+                    self._report(WorkerReport(event, self._workers[pid].worker))
                 else:
                     code = os.waitstatus_to_exitcode(status)
-                    dead[pid] = Report(EXITED, self._workers.pop(pid).worker, code)
+                    dead[pid] = WorkerReport(EXITED, self._workers.pop(pid).worker, code)
         # First, since a forked child of a worker could still write to the shared memory.
         self._end(list(dead))
         for report in dead.values():

@@ -20,7 +20,7 @@ from ...protocol import seeding
 from ...protocol.errors import FleetError
 from ...protocol.machine import system
 from ...protocol.machine.memory import NODE, TRAINER, Machine, SharedFile
-from ...protocol.tickets import READY, REPORT, Board, Dismissed, Report, Ticket
+from ...protocol.tickets import READY, REPORT, Board, Dismissed, Ticket, WorkerReport
 from ..evaluate.evaluator import Evaluator
 from ..evaluate.loading.process import Process
 from .orders import Fork, Setup
@@ -90,7 +90,7 @@ def _serve(setup: Setup, fork: Fork, evaluator: Evaluator) -> None:
     wait = functools.partial(os.read, fork.tickets, 512)
     next_ticket = system.on_own_core(wait, fork.seat, setup.options.size)
     system.wake_gently()
-    os.write(setup.reports, REPORT.pack(*Report(READY, fork.worker)))
+    os.write(setup.reports, REPORT.pack(*WorkerReport(READY, fork.worker)))
     while data := next_ticket():
         report = evaluator.run(Ticket.unpack(data))
         _flush()

@@ -20,7 +20,7 @@ class Obstacle:
         return f"fn {self.cause}{place}"
 
 
-class Refused(Exception):
+class CannotRecord(Exception):
     """The run can have no tape. The text is the cause. This never reaches fn."""
 
 

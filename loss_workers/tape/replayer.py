@@ -14,14 +14,14 @@ from .native.interpreter import FINISHED
 from .native.kernels import load_kernels
 from .obstacles import Obstacle
 from .tape import (
-    Call,
-    Constant,
+    CallOperator,
+    FillConstant,
+    FreeBlocks,
     Input,
-    Load,
-    Release,
+    LoadRegisters,
     Run,
     Step,
-    Store,
+    StoreRegisters,
     Tape,
     View,
     flatten,
@@ -74,19 +74,19 @@ class Replayer:
         match step:
             case Input():
                 return functools.partial(self._take_input, step, _memory_order(step))
-            case Constant():
+            case FillConstant():
                 return functools.partial(self._take_constant, step)
-            case Load():
+            case LoadRegisters():
                 registers = self._registers[step.registers.slice]
                 return functools.partial(self._load, step, indices[step.elements.slice], registers)
             case Run():
                 return functools.partial(self._run, step.instructions.start, step.instructions.stop)
-            case Store():
+            case StoreRegisters():
                 elements, sources = indices[step.elements.slice], indices[step.registers.slice]
                 return functools.partial(self._store, step, elements, sources)
-            case Call():
+            case CallOperator():
                 return self._prepare_call(step)
-            case Release():
+            case FreeBlocks():
                 return functools.partial(self._release, step.blocks)
 
     def _take_input(self, step: Input, order: tuple[int, ...] | None) -> None:
@@ -108,11 +108,11 @@ class Replayer:
             if _array_view(block, view).tobytes() != array.tobytes():
                 raise _Stopped(_OVERLAP)
 
-    def _take_constant(self, step: Constant) -> None:
+    def _take_constant(self, step: FillConstant) -> None:
         data = self._tape.data[step.data.slice]
         self._blocks[step.block] = data.copy().view(numpy_dtype(step.dtype))
 
-    def _load(self, step: Load, elements: Array, registers: Array) -> None:
+    def _load(self, step: LoadRegisters, elements: Array, registers: Array) -> None:
         registers[:] = self._flat_array(step.block, step.size)[elements]
 
     def _run(self, start: int, stop: int) -> None:
@@ -125,7 +125,7 @@ class Replayer:
         guard = np.searchsorted(tape.guards[:, 0], stopped_at, side="right") - 1
         raise _Stopped(tape.obstacles[tape.guards[guard, 1]])
 
-    def _store(self, step: Store, elements: Array, registers: Array) -> None:
+    def _store(self, step: StoreRegisters, elements: Array, registers: Array) -> None:
         if step.block not in self._blocks:
             self._blocks[step.block] = np.zeros(step.size, numpy_dtype(step.dtype))
         self._flat_array(step.block, step.size)[elements] = self._registers[registers]
@@ -141,7 +141,7 @@ class Replayer:
             return _array_view(block, view).copy()
         return self._tensor_view(view).numpy(force=True).copy()
 
-    def _prepare_call(self, step: Call) -> Action:
+    def _prepare_call(self, step: CallOperator) -> Action:
         operator = _operator(step.operator)
         arguments = list(step.arguments)
         makers = [(at, self._maker(item)) for at, item in enumerate(arguments) if _has_view(item)]

@@ -59,7 +59,7 @@ class Input:
 
 
 @dataclass(frozen=True, slots=True)
-class Constant:
+class FillConstant:
     """Fills a block from a span of `Tape.data`."""
 
     block: int
@@ -68,7 +68,7 @@ class Constant:
 
 
 @dataclass(frozen=True, slots=True)
-class Load:
+class LoadRegisters:
     """Copies a block's elements, listed in `Tape.indices`, to a span of the registers."""
 
     block: int
@@ -85,7 +85,7 @@ class Run:
 
 
 @dataclass(frozen=True, slots=True)
-class Store:
+class StoreRegisters:
     """Copies registers to a block's elements, both listed in `Tape.indices`.
 
     A block that does not exist yet starts as zeros.
@@ -99,7 +99,7 @@ class Store:
 
 
 @dataclass(frozen=True, slots=True)
-class Call:
+class CallOperator:
     """Calls an ATen operator, with a `View` for each tensor.
 
     `results` has one item for each value that the operator returns, with lists flattened: a `View`
@@ -114,17 +114,28 @@ class Call:
 
 
 @dataclass(frozen=True, slots=True)
-class Release:
+class FreeBlocks:
     """Frees blocks that no later step reads."""
 
     blocks: tuple[int, ...]
 
 
-Step = Input | Constant | Load | Run | Store | Call | Release
+Step = Input | FillConstant | LoadRegisters | Run | StoreRegisters | CallOperator | FreeBlocks
 
 _RECORDS = {
     kind.__name__: kind
-    for kind in (Span, View, Input, Constant, Load, Run, Store, Call, Release, Obstacle)
+    for kind in (
+        Span,
+        View,
+        Input,
+        FillConstant,
+        LoadRegisters,
+        Run,
+        StoreRegisters,
+        CallOperator,
+        FreeBlocks,
+        Obstacle,
+    )
 }
 _TORCH_NAMES = (torch.dtype, torch.layout, torch.memory_format)
 _MAGIC = b"lftape01"

@@ -12,6 +12,8 @@ DEFAULT_PORT = 7450
 
 
 class Address(NamedTuple):
+    """Where a node listens."""
+
     host: str
     port: int
 

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 from lossfleet.loss_workers.tape import Obstacle, Recorder, Replayer
-from lossfleet.loss_workers.tape.tape import Call
+from lossfleet.loss_workers.tape.tape import CallOperator
 
 
 def leaves(tensors):
@@ -48,7 +48,7 @@ def replay(replayer, *tensors):
 
 def calls_in(tape):
     assert not isinstance(tape, Obstacle), str(tape)
-    return [step.operator for step in tape.steps if isinstance(step, Call)]
+    return [step.operator for step in tape.steps if isinstance(step, CallOperator)]
 
 
 def assert_same(arrays, tensors, note=""):

@@ -24,6 +24,8 @@ _LOOKUPS_AT_ONCE = 64
 
 
 class Found(NamedTuple):
+    """The nodes that one address stands for at present."""
+
     name: str
     endpoints: list[Address]
     problem: str  # why there is none
@@ -57,6 +59,8 @@ class _Lookup:
 
 
 class Discovery:
+    """A thread that keeps resolving a fleet's addresses, and lists the results in `found`."""
+
     def __init__(self, finders: Sequence[Finder]) -> None:
         self.found = [Found(describe(each), [], _PENDING, True) for each in finders]
         self.eager = True

@@ -38,6 +38,8 @@ _QUIET_SECONDS = 30.0
 
 
 class LocalTransport:
+    """The node that `Fleet()` starts as a subprocess, and the ipc link to it."""
+
     chunk_bytes = 1 << 40
 
     def __init__(

@@ -23,6 +23,8 @@ _MOST_NAMED = 8
 
 @dataclass
 class _Outage:
+    """Why a node cannot be reached, and when to try it again."""
+
     error: ConnectError
     lasting: bool = False  # waiting will not mend it
     pause: float = 0.025

@@ -38,6 +38,8 @@ class _Unusable(ConnectError):
 
 
 class RemoteTransport:
+    """The encrypted TCP links to a fleet's nodes, which it makes and remakes."""
+
     expected = 0
     # Small enough that one chunk's encryption overlaps with another's computation.
     chunk_bytes = 8 << 20

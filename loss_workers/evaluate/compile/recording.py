@@ -15,7 +15,7 @@ from ...tape import Obstacle, Recorder, Replayer, Tape
 from ..chunk import OpenChunk
 from ..gradients import autograd
 from ..gradients.autograd import Cotangents, Gradients
-from ..graphs import Forward
+from ..graphs import KeptForward
 from ..sample import Sample
 from ..steps import Steps
 from . import hidden_state, keys
@@ -150,7 +150,7 @@ class Recording:
 
         return recorded_fn
 
-    def _backward(self, forward: Forward) -> Gradients | Obstacle:
+    def _backward(self, forward: KeptForward) -> Gradients | Obstacle:
         if self._recorder.obstacle:
             return self._recorder.obstacle
         if self._chunk.request.mode is Mode.VALUE:

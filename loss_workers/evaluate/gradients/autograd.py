@@ -16,7 +16,7 @@ from ....protocol.codec import Array
 from ....protocol.plans import VALUE, cotangent_key
 from ....protocol.torch_internals import gradient_of, run_backward, set_gradient
 from ..chunk import OpenChunk
-from ..graphs import Forward as Forward
+from ..graphs import KeptForward as KeptForward
 from ..graphs import Leaves
 from ..sample import Sample
 from ..tracebacks import Misuse
@@ -33,7 +33,7 @@ _NOT_TWICE = (
 
 
 def by_autograd(
-    chunk: OpenChunk, sample: Sample, forward: Forward, cotangents: Cotangents
+    chunk: OpenChunk, sample: Sample, forward: KeptForward, cotangents: Cotangents
 ) -> Gradients:
     loaded = chunk.loaded
     if not cotangents:
@@ -108,7 +108,7 @@ def drop_gradients(tensors: Iterable[torch.Tensor]) -> bool:
     return bool(holders)
 
 
-def reached(forward: Forward, keys: list[str]) -> list[str]:
+def reached(forward: KeptForward, keys: list[str]) -> list[str]:
     """Those of the shared tensors' keys that the output depends on."""
     return leaves_behind(forward.output.values.values(), {key: forward.shared[key] for key in keys})
 

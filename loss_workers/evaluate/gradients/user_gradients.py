@@ -14,7 +14,7 @@ from ....protocol.plans import VALUE
 from ....protocol.tensors import to_array
 from ....protocol.trees import Container, DictNode, Tree
 from ..chunk import OpenChunk
-from ..graphs import Forward
+from ..graphs import KeptForward
 from ..outputs import converted
 from ..sample import Sample
 from ..tracebacks import Misuse, describe
@@ -22,7 +22,7 @@ from .autograd import Cotangents, Gradients
 
 
 def as_returned(
-    chunk: OpenChunk, sample: Sample, forward: Forward, cotangents: Cotangents
+    chunk: OpenChunk, sample: Sample, forward: KeptForward, cotangents: Cotangents
 ) -> Gradients:
     found = _Filing(sample, "fn").all(chunk, forward.output.gradient)
     if cotangents:
@@ -30,7 +30,9 @@ def as_returned(
     return found
 
 
-def by_vjp(chunk: OpenChunk, sample: Sample, forward: Forward, cotangents: Cotangents) -> Gradients:
+def by_vjp(
+    chunk: OpenChunk, sample: Sample, forward: KeptForward, cotangents: Cotangents
+) -> Gradients:
     output, call = forward.output, chunk.call
 
     def cotangent(leaf: TensorLeaf) -> Any:

@@ -18,7 +18,7 @@ from ....protocol.leaves import ArrayLeaf, TensorLeaf
 from ....protocol.plans import CallPlan
 from ....protocol.tensors import dtype_name, dtype_named, to_tensor
 from ....protocol.trees import SCALARS, Tree
-from ..graphs import Forward
+from ..graphs import KeptForward
 from ..outputs import NOT_STACKED, take_apart
 
 
@@ -49,7 +49,7 @@ def describe(returned: Any) -> Tree:
     return trees.lift(returned, leaf, scalars=NOT_STACKED)
 
 
-def rebuild(call: CallPlan, tree: Tree, arrays: Mapping[str, Array]) -> Forward:
+def rebuild(call: CallPlan, tree: Tree, arrays: Mapping[str, Array]) -> KeptForward:
     """A forward pass with no graph, whose output is a private copy of what was described."""
 
     def leaf(leaf: TensorLeaf | ArrayLeaf) -> Any:
@@ -61,4 +61,4 @@ def rebuild(call: CallPlan, tree: Tree, arrays: Mapping[str, Array]) -> Forward:
             return to_tensor(array).to(dtype_named(leaf.dtype))
         return to_tensor(array, leaf.dtype)
 
-    return Forward(take_apart(call._replace(has_aux=False), trees.fill(tree, leaf)), {}, {})
+    return KeptForward(take_apart(call._replace(has_aux=False), trees.fill(tree, leaf)), {}, {})

@@ -173,7 +173,7 @@ def _mapped_file(leaf: FileLeaf) -> Any:
         )
 
 
-class Handle:
+class LoadedHandle:
     """The value behind `fleet.share` or `fleet.per_worker`."""
 
     def __init__(self, session: "Session", constant: Constant) -> None:
@@ -234,7 +234,7 @@ class Session:
 
     def __init__(self, process: Process, memory: Machine) -> None:
         self.process, self.parts, self.mirrors = process, Parts(memory), mirror.Mirrors()
-        self.handles: dict[int, Handle] = {}
+        self.handles: dict[int, LoadedHandle] = {}
         self.loans = Loans()
         self.lender: Values | None = None  # whose objects are on loan
         self.graphs = GraphStore()
@@ -252,18 +252,18 @@ class Session:
         self._values[plan] = values
         return values
 
-    def handle(self, part: int) -> Handle:
+    def handle(self, part: int) -> LoadedHandle:
         if part not in self.handles:
             constant = self.parts.value(part, Constant.read)
             try:
-                self.handles[part] = Handle(self, constant)
+                self.handles[part] = LoadedHandle(self, constant)
             except Exception as error:
                 if not constant.initializer:
                     raise
                 raise Misuse(f"the fleet's initializer failed: {explain(error)}") from error
         return self.handles[part]
 
-    def handles_within(self, parts: list[int]) -> Iterator[Handle]:
+    def handles_within(self, parts: list[int]) -> Iterator[LoadedHandle]:
         """Those handles, each followed by the ones that it holds."""
         for part in parts:
             yield self.handles[part]

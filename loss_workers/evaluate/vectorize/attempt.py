@@ -15,7 +15,7 @@ from ....protocol.torch_internals import tree_map_only
 from .. import finite
 from ..gradients import autograd
 from ..gradients.autograd import Gradients
-from ..graphs import Forward, KeptGroup
+from ..graphs import KeptForward, KeptGroup
 from ..outputs import Output, take_apart
 from ..sample import Sample
 from ..steps import Steps
@@ -32,7 +32,7 @@ class Attempt:
     Any of them but `write_others` may raise, and the caller then abandons the first unit.
     """
 
-    _forward: Forward  # its tensors have the samples along dimension 0
+    _forward: KeptForward  # its tensors have the samples along dimension 0
     _is_new: bool  # the forward pass ran in this attempt, and was not kept from an earlier request
 
     def __init__(self, steps: Steps, units: list[int]) -> None:
@@ -122,7 +122,7 @@ class Attempt:
         if request.keep and not request.order:
             self._chunk.graphs.groups.update(dict.fromkeys(units, KeptGroup(units, self._forward)))
 
-    def _run_fn(self) -> tuple[Forward, int]:
+    def _run_fn(self) -> tuple[KeptForward, int]:
         steps, stacked, loaded = self._steps, self._stacked, self._chunk.loaded
 
         def run(views: list[torch.Tensor]) -> Any:
@@ -138,7 +138,7 @@ class Attempt:
         steps.board.begin(SEVERAL, steps.timeout)
         returned, size = run_together(run, list(stacked.tensors.values()), len(self._units), seed)
         self._require_no_shared_writes()
-        return Forward(self._take_apart(returned), leaves, loaded.leaves), size
+        return KeptForward(self._take_apart(returned), leaves, loaded.leaves), size
 
     def _take_apart(self, returned: Any) -> Output:
         """The first sample's tree, with the values of all."""
@@ -164,7 +164,7 @@ class Attempt:
         """Returns whether it all went into rows, from tensors that have the others' values too."""
         output = self._output_of(position) if self._is_new else None
         if self._request.order and output:
-            self._steps.note_forward(fields, Forward(output, {}, {}))
+            self._steps.note_forward(fields, KeptForward(output, {}, {}))
             output = None
         own = {key: rows[position, ...] for key, rows in self._own_gradients.items()}
         self._steps.writer.write(self._units[position], output, shared | own, fields)

@@ -7,22 +7,22 @@ from torch import Tensor
 
 from ....protocol.tensors import is_inexact
 from ..gradients.autograd import Gradients, differentiate
-from ..graphs import Forward
+from ..graphs import KeptForward
 
 
-class Place(NamedTuple):
+class GradientName(NamedTuple):
     """Names a gradient: that of one sample's own input, or the sum for a shared one."""
 
     key: str
     position: int | None  # in the group; None for a shared input
 
 
-def agrees(group: Forward, alone: dict[int, Forward]) -> bool:
+def agrees(group: KeptForward, alone: dict[int, KeptForward]) -> bool:
     """Whether the values and gradients are equal, to rounding. `alone` is by position."""
     return _values_agree(group, alone) and _gradients_agree(group, alone)
 
 
-def _values_agree(group: Forward, alone: dict[int, Forward]) -> bool:
+def _values_agree(group: KeptForward, alone: dict[int, KeptForward]) -> bool:
     values = group.output.values
     for position, forward in alone.items():
         expected = forward.output.values
@@ -33,33 +33,33 @@ def _values_agree(group: Forward, alone: dict[int, Forward]) -> bool:
     return True
 
 
-def _gradients_agree(group: Forward, alone: dict[int, Forward]) -> bool:
+def _gradients_agree(group: KeptForward, alone: dict[int, KeptForward]) -> bool:
     # The other samples weigh 0. Equal weights would give a gradient of 0 after a softmax.
     generator, values = torch.Generator().manual_seed(0), group.output.values
     weights = {key: torch.zeros_like(value) for key, value in values.items() if value.requires_grad}
-    expected: dict[Place, Tensor] = {}
+    expected: dict[GradientName, Tensor] = {}
     for position, forward in alone.items():
         own_weights = {
             key: weight[position].uniform_(0.5, 1.5, generator=generator)
             for key, weight in weights.items()
         }
         for key, gradient in _gradients(forward, own_weights).items():
-            place = Place(key, position if key in forward.leaves else None)
+            place = GradientName(key, position if key in forward.leaves else None)
             expected[place] = expected.get(place, 0) + gradient
-    got: dict[Place, Tensor] = {}
+    got: dict[GradientName, Tensor] = {}
     for key, gradient in _gradients(group, weights).items():
         if key in group.leaves:
-            got |= {Place(key, position): gradient[position] for position in alone}
+            got |= {GradientName(key, position): gradient[position] for position in alone}
         else:
             # Another sample's infinity, times its weight of 0, says nothing about these samples.
-            place = Place(key, None)
+            place = GradientName(key, None)
             got[place] = gradient.where(gradient.isfinite(), expected.get(place, 0))
     if got.keys() != expected.keys():
         return False
     return _close([got[place] for place in expected], list(expected.values()), group)
 
 
-def _gradients(forward: Forward, weights: dict[str, Tensor]) -> Gradients:
+def _gradients(forward: KeptForward, weights: dict[str, Tensor]) -> Gradients:
     values = forward.output.values
     keys = [key for key in weights if values[key].requires_grad]
     outputs, seeds = [values[key] for key in keys], [weights[key] for key in keys]
@@ -68,7 +68,7 @@ def _gradients(forward: Forward, weights: dict[str, Tensor]) -> Gradients:
     return {key: gradient.to_dense() for key, gradient in found.items()}
 
 
-def _close(got: list[Tensor], expected: list[Tensor], group: Forward) -> bool:
+def _close(got: list[Tensor], expected: list[Tensor], group: KeptForward) -> bool:
     """To half the digits of the coarsest type in play, relative to the largest expected value."""
     pairs = list(zip(got, expected, strict=True))
     if any((ours.shape, ours.dtype) != (theirs.shape, theirs.dtype) for ours, theirs in pairs):

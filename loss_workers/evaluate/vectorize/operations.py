@@ -61,7 +61,7 @@ _NAMES = {
 _KINDS = {name: kind for kind, names in _NAMES.items() for name in names.split()}
 
 
-class Operation(NamedTuple):
+class FunctionFacts(NamedTuple):
     """What a group must know of one of torch's functions."""
 
     kind: Kind
@@ -69,8 +69,8 @@ class Operation(NamedTuple):
 
 
 @functools.lru_cache(4096)
-def look_up(func: Any) -> Operation:
-    return Operation(_kind_of(func), unfit_for(func))
+def look_up(func: Any) -> FunctionFacts:
+    return FunctionFacts(_kind_of(func), unfit_for(func))
 
 
 def _kind_of(func: Any) -> Kind:
@@ -104,7 +104,7 @@ def written_by(kind: Kind, args: tuple[Any, ...], kwargs: dict[str, Any]) -> lis
 
 
 def rule_is_wrong(
-    operation: Operation,
+    operation: FunctionFacts,
     operands: list[torch.Tensor],
     args: tuple[Any, ...],
     kwargs: dict[str, Any],

@@ -10,7 +10,7 @@ from ..native import opcodes as op
 from ..native.kernels import load_kernels
 from ..native.passes import UNASSIGNED
 from ..scalars.shadows import CallEvent, ConstantEvent, Event, Source, StoreEvent
-from ..tape import Constant, Input, Load, Run, Span, Step, Store, Tape, View
+from ..tape import FillConstant, Input, LoadRegisters, Run, Span, Step, StoreRegisters, Tape, View
 from .call_passes import improve
 from .trace import Trace, checked_numpy_dtype
 
@@ -82,9 +82,11 @@ class _Assembly:
                 self._live_stores.add(number)
         return uses
 
-    def _loads_by_event(self, loads: NDArray[np.intp], first: int) -> dict[int, list[Load]]:
+    def _loads_by_event(
+        self, loads: NDArray[np.intp], first: int
+    ) -> dict[int, list[LoadRegisters]]:
         """One step for each source, to follow the event that made it. `loads` are sorted so."""
-        by_event: dict[int, list[Load]] = {}
+        by_event: dict[int, list[LoadRegisters]] = {}
         numbers, starts, counts = np.unique(
             self._rows[loads, 1], return_index=True, return_counts=True
         )
@@ -93,12 +95,14 @@ class _Assembly:
             source: Source = self._trace.shadows.sources[number]
             places = Span(elements + start, elements + start + count)
             registers = Span(first + start, first + start + count)
-            load = Load(source.block, source.size, places, registers)
+            load = LoadRegisters(source.block, source.size, places, registers)
             by_event.setdefault(source.event, []).append(load)
             self._needed_blocks.add(source.block)
         return by_event
 
-    def _steps(self, instructions: NDArray[np.intp], loads: dict[int, list[Load]]) -> list[Step]:
+    def _steps(
+        self, instructions: NDArray[np.intp], loads: dict[int, list[LoadRegisters]]
+    ) -> list[Step]:
         events = self._trace.shadows.events
         places = np.searchsorted(instructions, [row for row, _ in events]).tolist()
         # Inputs and constants come first, so that they do not interrupt the program.
@@ -107,7 +111,7 @@ class _Assembly:
         done = 0
         for number, (row, event) in enumerate(events):
             step = self._step(number, row, event)
-            if isinstance(step, (Input, Constant)):
+            if isinstance(step, (Input, FillConstant)):
                 first += [step, *loads.get(number, ())]
             elif step is not None:
                 if places[number] > done:
@@ -127,14 +131,14 @@ class _Assembly:
                 stored = self._rows[row : row + len(event.elements), 1]
                 elements = self._add_indices(event.elements)
                 registers = self._add_indices(self._register_of[stored])
-                return Store(event.block, event.dtype, event.size, elements, registers)
+                return StoreRegisters(event.block, event.dtype, event.size, elements, registers)
             case Input() if event.block in self._needed_blocks:
                 checked_numpy_dtype(event.views[0].dtype)
                 return dataclasses.replace(event, is_written=event.block in self._changed_blocks)
             case ConstantEvent() if event.block in self._needed_blocks:
                 start = len(self._data)
                 self._data += event.data
-                return Constant(event.block, event.dtype, Span(start, len(self._data)))
+                return FillConstant(event.block, event.dtype, Span(start, len(self._data)))
         return None
 
     def _add_indices(self, indices: NDArray[np.integer]) -> Span:

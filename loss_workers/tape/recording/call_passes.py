@@ -8,7 +8,17 @@ import collections
 import dataclasses
 from collections.abc import Collection
 
-from ..tape import Call, Constant, Input, Load, Release, Step, Store, View, flatten
+from ..tape import (
+    CallOperator,
+    FillConstant,
+    FreeBlocks,
+    Input,
+    LoadRegisters,
+    Step,
+    StoreRegisters,
+    View,
+    flatten,
+)
 
 _IN_PLACE_FORMS = {
     **{f"{name}.Tensor": f"{name}_.Tensor" for name in ("add", "sub", "mul", "div")},
@@ -37,7 +47,7 @@ def _work_in_place(steps: list[Step], kept: set[int], written: Collection[int]) 
     changed = set(written)
     improved = dict(enumerate(steps))
     for place, step in enumerate(steps):
-        if not isinstance(step, Call) or step.operator not in _IN_PLACE_FORMS:
+        if not isinstance(step, CallOperator) or step.operator not in _IN_PLACE_FORMS:
             continue
         target, *others = step.arguments
         if not isinstance(target, View) or not _is_laid_out_as(target, step.results[0]):
@@ -65,7 +75,7 @@ def _work_in_place(steps: list[Step], kept: set[int], written: Collection[int]) 
 
 def _factors_of(view: View, maker: Step) -> tuple[View, ...]:
     """The two matrices whose product the view is, if its maker multiplies matrices."""
-    if not isinstance(maker, Call) or maker.operator != "mm.default":
+    if not isinstance(maker, CallOperator) or maker.operator != "mm.default":
         return ()
     if view == _transposed(maker.results[0]):
         return tuple(_transposed(factor) for factor in reversed(maker.arguments))
@@ -78,13 +88,13 @@ def _with_releases(steps: list[Step], kept: set[int]) -> list[Step]:
     reversed_steps: list[Step] = []
     for step in reversed(steps):
         if last_used := set(_blocks_of(step)) - seen:
-            reversed_steps.append(Release(tuple(sorted(last_used))))
+            reversed_steps.append(FreeBlocks(tuple(sorted(last_used))))
             seen |= last_used
         reversed_steps.append(step)
     return reversed_steps[::-1]
 
 
-def _is_plain_sum(call: Call) -> bool:
+def _is_plain_sum(call: CallOperator) -> bool:
     """Whether it adds two tensors that have its result's dtype and shape."""
     if call.operator != "add.Tensor" or call.keywords:
         return False
@@ -104,7 +114,7 @@ def _transposed(view: View) -> View:
 
 
 def _blocks_of(step: Step) -> list[int]:
-    if isinstance(step, Call):
+    if isinstance(step, CallOperator):
         items = flatten([step.arguments, list(step.keywords.values()), step.results])
         return [item.block for item in items if isinstance(item, View)]
-    return [step.block] if isinstance(step, (Constant, Load, Store)) else []
+    return [step.block] if isinstance(step, (FillConstant, LoadRegisters, StoreRegisters)) else []

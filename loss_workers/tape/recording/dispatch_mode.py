@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ....protocol.torch_internals import TorchDispatchMode, without_function_modes
-from .operators import Kind, Operator, describe
+from .operators import Operator, OperatorKind, describe
 from .state import RecordingState
 
 # For `detach`, torch lists the classes of plain tensors among the subclasses.
@@ -48,7 +48,7 @@ class OperationWatcher(TorchDispatchMode):  # type: ignore[misc]
         operator = _operators.get(id(overload))
         if operator is None:
             operator = _operators[id(overload)] = describe(overload)
-        if operator.kind is Kind.COMPOSITE:
+        if operator.kind is OperatorKind.COMPOSITE:
             with self:
                 return overload.decompose(*arguments, **keywords)
         try:
@@ -59,11 +59,11 @@ class OperationWatcher(TorchDispatchMode):  # type: ignore[misc]
             raise
         if classes and not _PLAIN_CLASSES.issuperset(classes):
             state.refuse(f"uses a tensor of the class {classes[0].__name__}")
-        elif operator.kind is Kind.COMPUTE:
+        elif operator.kind is OperatorKind.COMPUTE:
             state.attempt(state.trace.add, operator, overload, arguments, keywords, result)
-        elif operator.kind is Kind.UNSAFE:
+        elif operator.kind is OperatorKind.UNSAFE:
             state.refuse(f"calls the operator {operator.name}, which no tape can hold")
-        elif operator.kind is Kind.LIFT:
+        elif operator.kind is OperatorKind.LIFT:
             state.refuse_if_numpy_drew()
             state.attempt(state.trace.add_constant, result)
         else:
@@ -76,7 +76,7 @@ class OperationWatcher(TorchDispatchMode):  # type: ignore[misc]
         if not isinstance(viewed, Tensor):
             # Backward takes the conjugate of a complex number as a view.
             state.attempt(state.trace.add_constant, view)
-        elif operator.kind is Kind.RESHAPE_IN_PLACE:
+        elif operator.kind is OperatorKind.RESHAPE_IN_PLACE:
             state.refuse_if_shared(viewed)
         if operator.name.startswith("as_strided"):
             state.attempt(state.trace.shadows.check_strided_view, view)

@@ -11,7 +11,9 @@ from ....protocol.torch_internals import schema_of
 from ..rules.operation import RULES, Rule
 
 
-class Kind(enum.Enum):
+class OperatorKind(enum.Enum):
+    """What an ATen operator does, as far as a recording must know."""
+
     VIEW = enum.auto()  # Gives another view of a storage.
     RESHAPE_IN_PLACE = enum.auto()  # Changes a tensor's shape or strides, and none of its values.
     LIFT = enum.auto()  # Announces a tensor that was made from Python's or NumPy's values.
@@ -26,7 +28,7 @@ class Operator:
 
     name: str  # Such as "add_.Tensor".
     pure_name: str  # The name of its rule, such as "add.Tensor".
-    kind: Kind
+    kind: OperatorKind
     rule: Rule | None
     is_in_place: bool
     is_random: bool
@@ -55,20 +57,20 @@ def describe(overload: Any) -> Operator:
     name = f"{packet}.{schema.overload_name or 'default'}"
     tensor_count = sum("Tensor" in str(argument.type) for argument in schema.arguments)
     if namespace != "aten":
-        name, kind = f"{namespace}::{packet}", Kind.UNSAFE
+        name, kind = f"{namespace}::{packet}", OperatorKind.UNSAFE
     elif packet in _UNSAFE:
-        kind = Kind.UNSAFE
+        kind = OperatorKind.UNSAFE
     elif _is_composite(overload) and pure_name not in RULES:
-        kind = Kind.COMPOSITE
+        kind = OperatorKind.COMPOSITE
     elif packet == "lift_fresh":
-        kind = Kind.LIFT
+        kind = OperatorKind.LIFT
     elif torch.Tag.inplace_view in overload.tags:
-        kind = Kind.RESHAPE_IN_PLACE
+        kind = OperatorKind.RESHAPE_IN_PLACE
     elif overload.is_view or packet in _VIEWS:
         # A second tensor would choose the view by its values.
-        kind = Kind.VIEW if tensor_count == 1 else Kind.UNSAFE
+        kind = OperatorKind.VIEW if tensor_count == 1 else OperatorKind.UNSAFE
     else:
-        kind = Kind.COMPUTE
+        kind = OperatorKind.COMPUTE
     is_random = torch.Tag.nondeterministic_seeded in overload.tags
     return Operator(name, pure_name, kind, RULES.get(pure_name), is_in_place, is_random, written)
 

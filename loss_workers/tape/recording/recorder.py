@@ -18,7 +18,7 @@ from typing import Any, Self
 from torch import Tensor
 
 from ..native.kernels import load_kernels
-from ..obstacles import Obstacle, Refused
+from ..obstacles import CannotRecord, Obstacle
 from ..tape import Tape
 from . import native_calls
 from .assembly import assemble
@@ -111,7 +111,7 @@ class Recorder:
             checked_numpy_dtype(output.dtype)
         tape = assemble(trace, [trace.shadows.view_in_block(output) for output in outputs])
         if tape.nbytes > self._max_bytes:
-            raise Refused(trace.table.too_long)
+            raise CannotRecord(trace.table.too_long)
         return tape
 
     def _on_profile_event(self, frame: FrameType, event: str, function: Any) -> None:

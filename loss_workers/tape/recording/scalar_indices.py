@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ....protocol.torch_internals import without_dispatch_modes
-from ..obstacles import NoRule, Refused
+from ..obstacles import CannotRecord, NoRule
 from .state import RecordingState
 
 Items = tuple[Any, ...]
@@ -86,7 +86,7 @@ class ScalarIndexing:
         with without_dispatch_modes():
             try:
                 row = self._shadows.read(index)
-            except (NoRule, Refused, RuntimeError):
+            except (NoRule, CannotRecord, RuntimeError):
                 return None
         return None if self._shadows.table.are_constant(row) else int(row)
 

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import numpy as np
 from torch import Tensor
 
-from ..obstacles import Obstacle, Refused, obstacle_here
+from ..obstacles import CannotRecord, Obstacle, obstacle_here
 from .trace import Trace
 
 Result = TypeVar("Result")
@@ -35,7 +35,7 @@ class RecordingState:
             return None
         try:
             return action(*arguments)
-        except Refused as refusal:
+        except CannotRecord as refusal:
             self.refuse(str(refusal))
         except Exception as error:
             self.refuse(f"does something that cannot be recorded ({error!r:.200})")

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..native import opcodes as op
-from ..obstacles import NoRule, Obstacle, Refused
+from ..obstacles import CannotRecord, NoRule, Obstacle
 from ..rules import ROUNDINGS, Operation
 from ..scalars.expressions import Scalars
 from ..scalars.shadows import (
@@ -20,7 +20,7 @@ from ..scalars.shadows import (
     is_plain,
 )
 from ..scalars.table import Rows, Table, fits_registers
-from ..tape import Call, View, can_be_saved, flatten, numpy_dtype
+from ..tape import CallOperator, View, can_be_saved, flatten, numpy_dtype
 from .operators import BATCH_NORMS, Operator
 
 
@@ -133,7 +133,9 @@ class Trace:
         results = tuple(self._expected(each, made) for each in flatten(result))
         packet = operator.name.partition(".")[0]
         cause = f"gets an error, or a result that differs from the recorded one, from {packet}"
-        call = Call(operator.name, saved_arguments, saved_keywords, results, self._obstacle(cause))
+        call = CallOperator(
+            operator.name, saved_arguments, saved_keywords, results, self._obstacle(cause)
+        )
         blocks = tuple(view.block for view in views)
         shadows.add_event(CallEvent(call, blocks, tuple(shadow.block for shadow in changed)))
         for shadow in changed + made:
@@ -148,17 +150,17 @@ class Trace:
         if isinstance(argument, (list, tuple)):
             return tuple(self._saved(item, views) for item in argument)
         if isinstance(argument, torch.Generator):
-            raise Refused("draws from a generator of its own")
+            raise CannotRecord("draws from a generator of its own")
         if not can_be_saved(argument):
-            raise Refused(f"passes a {type(argument).__name__} to an operator")
+            raise CannotRecord(f"passes a {type(argument).__name__} to an operator")
         return argument
 
     def _expected(self, result: Any, made: list[Shadow]) -> Any:
-        """One item of `Call.results`."""
+        """One item of `CallOperator.results`."""
         if not isinstance(result, Tensor):
             return self._saved(result, [])
         if not is_plain(result):
-            raise Refused("makes a tensor that is sparse, nested, quantized or not on the CPU")
+            raise CannotRecord("makes a tensor that is sparse, nested, quantized or not on the CPU")
         if self.shadows.is_known(result):
             return None
         shadow, view = self.shadows.create_in_block(result)
@@ -175,7 +177,7 @@ def checked_numpy_dtype(dtype: torch.dtype) -> np.dtype[Any]:
     try:
         return numpy_dtype(dtype)
     except TypeError:
-        raise Refused(f"has an input, constant or result of dtype {dtype}") from None
+        raise CannotRecord(f"has an input, constant or result of dtype {dtype}") from None
 
 
 def _shaped_as(tensor: Tensor, rows: Rows) -> Rows:
@@ -196,5 +198,5 @@ def _written_tensors(
     tensors = [each for each in flatten(written) if each is not None]
     if any(name in keywords for _, name in operator.written):
         # Torch gives such a tensor new memory if it has the wrong shape.
-        raise Refused("passes out= to an operator")
+        raise CannotRecord("passes out= to an operator")
     return tensors

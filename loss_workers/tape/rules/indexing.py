@@ -23,7 +23,7 @@ _OUT_OF_RANGE = "uses an index that is out of range"
 
 
 @dataclass(frozen=True)
-class Selection:
+class Candidates:
     """The elements of a tensor that an operation may pick for each element of its result.
 
     Both have the shape (choices, *result). `elements` are places in the flattened tensor, and
@@ -69,7 +69,7 @@ def select(
     operation: Operation,
     base: Tensor,
     varying: Sequence[tuple[Scalars, int, int]],
-) -> Selection:
+) -> Candidates:
     """`base` has the picked places if all varying indices were 0. Those are (index, size, stride).
 
     Each index already has as many dimensions as `base`.
@@ -86,7 +86,7 @@ def select(
             both = matches[:, None] & is_chosen
             matches = both.reshape(-1, *both.shape[2:])
         is_chosen = matches
-    return Selection(elements, is_chosen)
+    return Candidates(elements, is_chosen)
 
 
 def _places(operation: Operation, x: Tensor) -> Tensor:
@@ -100,7 +100,7 @@ def _stride(x: Tensor, dim: int) -> int:
     return math.prod(x.shape[dim + 1 :])
 
 
-def _by_indices(operation: Operation, x: Tensor, indices: Sequence[Tensor | None]) -> Selection:
+def _by_indices(operation: Operation, x: Tensor, indices: Sequence[Tensor | None]) -> Candidates:
     """What `x[indices]` picks."""
     given = [(dim, index) for dim, index in enumerate(indices) if index is not None]
     varying = [(dim, index) for dim, index in given if not operation.is_constant(index)]
@@ -123,7 +123,7 @@ def _by_indices(operation: Operation, x: Tensor, indices: Sequence[Tensor | None
     return select(operation, base, choices)
 
 
-def _along(operation: Operation, x: Tensor, dim: int, index: Tensor) -> Selection:
+def _along(operation: Operation, x: Tensor, dim: int, index: Tensor) -> Candidates:
     """What `x.gather(dim, index)` picks."""
     only_if(x.dim() and x.dim() == index.dim() and x.numel())
     dim %= x.dim()
@@ -134,7 +134,7 @@ def _along(operation: Operation, x: Tensor, dim: int, index: Tensor) -> Selectio
     return select(operation, places.gather(dim, torch.zeros_like(index)), [choice])
 
 
-def _slices(operation: Operation, x: Tensor, dim: int, index: Tensor) -> Selection:
+def _slices(operation: Operation, x: Tensor, dim: int, index: Tensor) -> Candidates:
     """What `x.index_select(dim, index)` picks."""
     only_if(x.dim() and index.dim() == 1)
     dim %= x.dim()

@@ -20,8 +20,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ..native import opcodes as op
-from ..obstacles import NoRule, Refused
-from ..tape import Call, Input, View
+from ..obstacles import CannotRecord, NoRule
+from ..tape import CallOperator, Input, View
 from .table import Rows, Table, fits_registers
 
 # The dtypes whose values a register can hold.
@@ -90,7 +90,7 @@ class ConstantEvent:
 class CallEvent:
     """Torch is called. `blocks` are those of its arguments, `written` among them."""
 
-    call: Call
+    call: CallOperator
     blocks: tuple[int, ...]
     written: tuple[int, ...]
 
@@ -123,7 +123,9 @@ class Shadows:
         for storage, group in groups.items():
             places, members, group_reasons = zip(*group, strict=True)
             if storage in self._by_storage or len({each.dtype for each in members}) > 1:
-                raise Refused("has inputs that share their memory in a way that no tape follows")
+                raise CannotRecord(
+                    "has inputs that share their memory in a way that no tape follows"
+                )
             origin = min(each.storage_offset() for each in members)
             size = max(_end(each) for each in members) - origin
             shadow = self._new(storage, members[0].dtype, size)
@@ -137,13 +139,15 @@ class Shadows:
     def find(self, tensor: Tensor) -> Shadow:
         shadow = self._by_storage.get(tensor.untyped_storage())
         if shadow is None:
-            raise Refused("reads a tensor that it was not given and did not make")
+            raise CannotRecord("reads a tensor that it was not given and did not make")
         if shadow.borrowed and not _is_unchanged(tensor, *shadow.borrowed):
-            raise Refused("changes a NumPy array whose memory a tensor shares")
+            raise CannotRecord("changes a NumPy array whose memory a tensor shares")
         if shadow.awaited_block is not None:
-            raise Refused("indexes a tensor by a tensor, and writes into that view")
+            raise CannotRecord("indexes a tensor by a tensor, and writes into that view")
         if shadow.original and shadow.original[0].write_count != shadow.original[1]:
-            raise Refused("indexes a tensor by a tensor, and then changes it while that view lives")
+            raise CannotRecord(
+                "indexes a tensor by a tensor, and then changes it while that view lives"
+            )
         return shadow
 
     def is_known(self, tensor: Tensor) -> bool:
@@ -180,7 +184,7 @@ class Shadows:
 
     def note_write(self, shadow: Shadow) -> None:
         if shadow.why_read_only:
-            raise Refused(shadow.why_read_only)
+            raise CannotRecord(shadow.why_read_only)
         shadow.write_count += 1
         if shadow.original:
             viewed = shadow.original[0]
@@ -207,7 +211,7 @@ class Shadows:
             shadow.origin <= tensor.storage_offset() and _end(tensor) <= shadow.origin + shadow.size
         )
         if shadow.is_input and (shadow.has_gaps or not is_inside):
-            raise Refused("uses as_strided on an input that is a part of a larger tensor")
+            raise CannotRecord("uses as_strided on an input that is a part of a larger tensor")
 
     def view_in_block(self, tensor: Tensor) -> View:
         """Brings the tensor's block up to date, and returns the tensor's place in it."""

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from ..native import opcodes as op
 from ..native.kernels import load_kernels
-from ..obstacles import NoRule, Refused
+from ..obstacles import CannotRecord, NoRule
 
 Rows = NDArray[np.int32]  # Numbers of rows, in the shape of a tensor.
 
@@ -118,7 +118,7 @@ class Table:
     def _reserve(self, size: int) -> int:
         start = self.count
         if start + size > len(self.rows):
-            raise Refused(self.too_long)
+            raise CannotRecord(self.too_long)
         self.count = start + size
         return start
 

@@ -11,8 +11,15 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
-from lossfleet.gpu_side.client.assignments import Failure, GraphLocation, RequestState
-from lossfleet.gpu_side.client.scheduler import Abort, Finish, Retry, Scheduler, Send, Skip
+from lossfleet.gpu_side.client.assignments import Failure, KeptChunk, RequestState
+from lossfleet.gpu_side.client.scheduler import (
+    AbortChunk,
+    FinishRequest,
+    Retry,
+    Scheduler,
+    Send,
+    Skip,
+)
 from lossfleet.protocol.messages import GONE, NODE_CRASH, RAISED
 from lossfleet.protocol.sums import block_size
 
@@ -54,7 +61,7 @@ class Cluster(RuleBasedStateMachine):
             if type(instruction) is Send:
                 self.check_send(subject)
                 self.flying[subject.id] = subject
-            elif type(instruction) is Abort:
+            elif type(instruction) is AbortChunk:
                 del self.flying[subject.id]
             elif type(instruction) is Retry:
                 assert subject.node not in self.workers
@@ -69,7 +76,7 @@ class Cluster(RuleBasedStateMachine):
         if chunk.follows:
             # It has no inputs, so it is of use only where its graphs are.
             assert (
-                GraphLocation(chunk.follows, chunk.node, chunk.start, chunk.stop)
+                KeptChunk(chunk.follows, chunk.node, chunk.start, chunk.stop)
                 in self.graphs[request]
             )
         else:
@@ -97,7 +104,7 @@ class Cluster(RuleBasedStateMachine):
         request.skip = skip
         self.live[request], self.guilty[request] = Counter(), set()
         self.graphs[request] = [
-            GraphLocation(1000 + start, node, start, min(units, start + width))
+            KeptChunk(1000 + start, node, start, min(units, start + width))
             for start, node in zip(range(0, units, width), itertools.cycle(graphs))
         ]
         self.scheduler.submitted(request, self.graphs[request], self.now)
@@ -289,7 +296,7 @@ def test_failure_names_the_first_sample_as_the_plain_loop_would():
     scheduler.chunk_done(second, (1, 0.0, 0.0), Failure(1, RAISED, "", 2), 0.0)
     assert not scheduler.instructions
     scheduler.chunk_done(first, (1, 0.0, 0.0), Failure(0, RAISED, "", 1), 0.1)
-    assert (list(scheduler.instructions), request.failure.unit) == ([Finish(request)], 0)
+    assert (list(scheduler.instructions), request.failure.unit) == ([FinishRequest(request)], 0)
 
 
 def test_chunk_that_brings_down_every_node_is_given_up():

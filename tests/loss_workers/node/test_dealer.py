@@ -11,7 +11,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from lossfleet.loss_workers.node.dealer import Abort, Dealer, Finish, Release, Undo
+from lossfleet.loss_workers.node.dealer import AbortGroup, Dealer, FinishChunk, ReleaseChunk, Undo
 from lossfleet.loss_workers.node.group_size import group_size
 from lossfleet.loss_workers.node.queues import QueuedChunk, TrainerQueue
 from lossfleet.protocol.cost import Cost
@@ -268,7 +268,12 @@ class Node(RuleBasedStateMachine):
     def advance(self):
         while self.dealer.instructions:
             instruction = self.dealer.instructions.popleft()
-            carry_out = {Undo: self.undo, Abort: self.abort, Finish: self.reply, Release: self.free}
+            carry_out = {
+                Undo: self.undo,
+                AbortGroup: self.abort,
+                FinishChunk: self.reply,
+                ReleaseChunk: self.free,
+            }
             carry_out[type(instruction)](*instruction)
         for chunk, written in self.chunks.items():
             written.overtaken |= bool(chunk.first or (chunk.has_failed and chunk.queue))
@@ -453,12 +458,12 @@ def test_a_failure_waits_a_moment_for_earlier_samples_only():
     finish(dealer, second, failed_at=1, now=0.1)
     assert not dealer.instructions
     dealer.time_passed(1.0)
-    assert (dealer.instructions[0], chunk.failed_at) == (Finish(chunk), 1)
+    assert (dealer.instructions[0], chunk.failed_at) == (FinishChunk(chunk), 1)
     dealer = dealer_of(2)
     chunk = add(dealer, 2)
     first, second = deal(dealer)
     finish(dealer, first, failed_at=0)
-    assert [type(each) for each in dealer.instructions] == [Finish, Abort]
+    assert [type(each) for each in dealer.instructions] == [FinishChunk, AbortGroup]
 
 
 @pytest.mark.parametrize(
@@ -487,7 +492,10 @@ def test_a_failure_waits_for_all_the_earlier_samples_that_it_has_overtaken():
         dealer.time_passed(100.0)
         assert earlier.start == start and not dealer.instructions
         finish(dealer, earlier, failed_at, now=100.0)
-    assert (list(dealer.instructions), chunk.failed_at) == ([Finish(chunk), Abort(later)], 1)
+    assert (list(dealer.instructions), chunk.failed_at) == (
+        [FinishChunk(chunk), AbortGroup(later)],
+        1,
+    )
 
 
 @pytest.mark.parametrize("slow_from", [0, 13, 29])
