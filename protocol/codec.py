@@ -60,7 +60,7 @@ class Memory(Protocol):
         """The bytes at an offset, or ProtocolError if they do not exist."""
 
 
-def encode(value: Any, memory: Memory | None = None) -> list[Frame]:
+def encode(value: object, memory: Memory | None = None) -> list[Frame]:
     """Large arrays are not copied: they must stay as they are until the frames are sent."""
     frames: list[Frame] = [b""]
 
@@ -84,7 +84,7 @@ def encode(value: Any, memory: Memory | None = None) -> list[Frame]:
     return frames
 
 
-def pack(value: Any) -> bytes:
+def pack(value: object) -> bytes:
     """A header alone, with any array inside it. Equal bytes mean values of the same types too."""
     packed: bytes = _Packer(default=_extend_in_header).pack(value)
     return packed
@@ -100,7 +100,7 @@ def header_packer(keep: Callable[[Array], int]) -> Callable[[Any], bytes]:
     return pack
 
 
-def decode(frames: Sequence[Any], memory: Memory | None = None, hollow: bool = False) -> Any:
+def decode(frames: Sequence[object], memory: Memory | None = None, hollow: bool = False) -> Any:
     """Arrays come back aligned and writable. Those in frames or shared memory are views.
 
     With `hollow` they come back empty, for a receiver that has no room for them.
@@ -131,7 +131,7 @@ def as_bytes(array: Array) -> Array:
 _Packer = functools.partial(msgpack.Packer, strict_types=True, unicode_errors="surrogatepass")
 
 
-def _extend(place: Callable[[Array], tuple[int, int]], item: Any) -> Any:
+def _extend(place: Callable[[Array], tuple[int, int]], item: object) -> Any:
     if isinstance(item, tuple):
         return list(item)
     if isinstance(item, np.ndarray):
@@ -162,7 +162,7 @@ def _nothing(code: int, data: bytes) -> Array:
     return np.empty(0, np.uint8)
 
 
-def _read_extension(frames: Sequence[Any], memory: Memory | None, code: int, data: bytes) -> Any:
+def _read_extension(frames: Sequence[object], memory: Memory | None, code: int, data: bytes) -> Any:
     if code == _ARRAY:
         return _read(frames, memory, data)
     if code == _SCALAR:

@@ -280,12 +280,12 @@ def _read_records(lists: list[Any], kind: Any) -> None:
     lists[:] = map(kind._make, lists)
 
 
-def _are_fields_of(kind: Any, values: Any) -> bool:
+def _are_fields_of(kind: object, values: object) -> bool:
     return type(values) is list and list(map(type, values)) == _field_types(kind)
 
 
 @functools.cache
-def _field_types(kind: Any) -> list[type]:
+def _field_types(kind: object) -> list[type]:
     hints = typing.get_type_hints(kind).values()
     return [np.ndarray if hint == Array else typing.get_origin(hint) or hint for hint in hints]
 

@@ -35,7 +35,7 @@ class Packer:
 
         self._header = codec.header_packer(keep)
 
-    def pack(self, value: Any) -> list[Frame]:
+    def pack(self, value: object) -> list[Frame]:
         """The pieces of one record. Its large arrays are not copied."""
         kept = self._kept
         try:

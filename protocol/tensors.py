@@ -49,7 +49,7 @@ def is_inexact(tensor: torch.Tensor) -> bool:
     return tensor.is_floating_point() or tensor.is_complex()
 
 
-def nodes_behind(values: Iterable[Any]) -> Iterator[Any]:
+def nodes_behind(values: Iterable[object]) -> Iterator[Any]:
     """Each node of the autograd graph that leads to those values, once."""
     ahead, seen = [getattr(value, "grad_fn", None) for value in values], {None}
     while ahead:

@@ -109,7 +109,7 @@ def fields_of(value: object) -> tuple[str, ...] | None:
 
 
 def lift(
-    value: Any,
+    value: object,
     leaf: Callable[[Any], Tree],
     kind: Callable[[type], Leaf | None] | None = None,
     scalars: frozenset[type] = SCALARS,
@@ -180,7 +180,7 @@ class _Lifter:
         return trees
 
 
-def read(fields: Any) -> Any:
+def read(fields: object) -> Any:
     """The tree that has travelled as those lists. A malformed one raises."""
     if not isinstance(fields, (list, tuple)):
         return fields

@@ -40,11 +40,11 @@ def collate(samples: list[Any], shape: tuple[int, ...]) -> Any:
     return torch.tensor(numbers, dtype=dtype, device="cpu").reshape(shape)
 
 
-def _is_number(value: Any) -> bool:
+def _is_number(value: object) -> bool:
     if isinstance(value, (np.ndarray, np.generic)):
         return value.ndim == 0 and value.dtype.kind in "biufc"
     return value.ndim == 0 if isinstance(value, torch.Tensor) else isinstance(value, _NUMBERS)
 
 
-def _plain(number: Any) -> Any:
+def _plain(number: object) -> Any:
     return number.item() if hasattr(number, "item") else number

@@ -17,7 +17,7 @@ from ..inputs.specs import CPU
 _NUMBERS = (numbers.Number, np.bool_)
 
 
-def check_default(kind: str, default: Any) -> Any:
+def check_default(kind: str, default: object) -> Any:
     """A copy of the user's value, in the form that the functions below take. A wrong one raises."""
     if kind == TASK:
         return as_it_is_now(default)
@@ -28,7 +28,7 @@ def check_default(kind: str, default: Any) -> Any:
     return _map_leaves(default, _check_leaf)
 
 
-def _check_loss(default: Any) -> float:
+def _check_loss(default: object) -> float:
     number = _check_leaf(default) if isinstance(default, (torch.Tensor, np.ndarray)) else default
     if isinstance(number, torch.Tensor) and number.numel() == 1:
         number = number.item()
@@ -37,7 +37,7 @@ def _check_loss(default: Any) -> float:
     return float(number)
 
 
-def _check_leaf(value: Any) -> Any:
+def _check_leaf(value: object) -> Any:
     if isinstance(value, torch.Tensor) and value.layout == torch.strided:
         if value.requires_grad:
             raise ValueError("default is a constant, and would get no gradient. Detach it.")
@@ -49,14 +49,14 @@ def _check_leaf(value: Any) -> Any:
     raise _wrong_for_a_layer(value)
 
 
-def _wrong_for_a_layer(value: Any) -> TypeError:
+def _wrong_for_a_layer(value: object) -> TypeError:
     return TypeError(
         "the default of a layer must be a number, or have the form of one sample's output: a "
         f"tensor or array, or a tuple or dict of them. It is or holds {value!r:.80}."
     )
 
 
-def check_fit(call: Call, output: Any) -> None:
+def check_fit(call: Call, output: object) -> None:
     """Raises unless the default can be stacked with that output of a sample.
 
     So a wrong default shows at the first call, rather than at the first failure.
@@ -64,7 +64,7 @@ def check_fit(call: Call, output: Any) -> None:
     _fitted(call.options.default, output)
 
 
-def layer_outputs(call: Call, survivors: Sequence[Any], count: int) -> list[Any]:
+def layer_outputs(call: Call, survivors: Sequence[object], count: int) -> list[Any]:
     """The outputs of `count` failed samples, given those of the samples that succeeded."""
     default = call.options.default
     if isinstance(default, _NUMBERS):
@@ -77,7 +77,7 @@ def layer_outputs(call: Call, survivors: Sequence[Any], count: int) -> list[Any]
     return [_map_leaves(output, torch.clone) for _ in range(count)]
 
 
-def with_zero_gradients(call: Call, result: Any, inputs: Sequence[torch.Tensor]) -> Any:
+def with_zero_gradients(call: Call, result: object, inputs: Sequence[torch.Tensor]) -> Any:
     """The result of a call in which every sample failed, joined to its trainable inputs."""
     # The graph of a shared tensor that no sample needs may have been freed long ago.
     keys = (call.specs[at].key for at in call.trainable)
@@ -95,7 +95,7 @@ def with_zero_gradients(call: Call, result: Any, inputs: Sequence[torch.Tensor])
     return _map_leaves(result, joined)
 
 
-def _check_shape_is_known(number: Any, survivors: Sequence[Any]) -> None:
+def _check_shape_is_known(number: object, survivors: Sequence[object]) -> None:
     forms = {repr(_map_leaves(output, form_of)) for output in survivors}
     if len(forms) != 1:
         cause = "their shapes differ" if forms else "every sample failed"
@@ -105,7 +105,7 @@ def _check_shape_is_known(number: Any, survivors: Sequence[Any]) -> None:
         )
 
 
-def _fitted(default: Any, output: Any) -> Any:
+def _fitted(default: object, output: object) -> Any:
     """The default with the output's containers and dtypes, on the CPU."""
     if isinstance(default, _NUMBERS):
         number = _tensor(default)
@@ -113,7 +113,7 @@ def _fitted(default: Any, output: Any) -> Any:
     return _matched(default, output, "")
 
 
-def _matched(default: Any, output: Any, path: str) -> Any:
+def _matched(default: object, output: object, path: str) -> Any:
     if isinstance(output, torch.Tensor):
         if (
             isinstance(default, (torch.Tensor, *_NUMBERS))
@@ -149,18 +149,18 @@ def _cast(tensor: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
     )
 
 
-def _unfitted(call: Call, value: Any) -> torch.Tensor:
+def _unfitted(call: Call, value: object) -> torch.Tensor:
     """With no output to go by, the dtype is what it would be if fn had returned the value."""
     tensor = _tensor(value).to(call.number_dtype) if type(value) is float else _tensor(value)
     dtype = (tensor.is_floating_point() and call.half) or tensor.dtype
     return tensor.to(staging.dtype_on(call.device, dtype))
 
 
-def _tensor(value: Any) -> torch.Tensor:
+def _tensor(value: object) -> torch.Tensor:
     return value if isinstance(value, torch.Tensor) else torch.from_numpy(np.array(value))
 
 
-def form_of(value: Any) -> str:
+def form_of(value: object) -> str:
     """Words for an output, which are the same for those that can be stacked."""
     if isinstance(value, torch.Tensor):
         return f"shape {tuple(value.shape)}"
@@ -169,7 +169,7 @@ def form_of(value: Any) -> str:
     return f"a sequence of {len(value)}" if isinstance(value, (list, tuple)) else repr(value)
 
 
-def _map_leaves(value: Any, change: Callable[[Any], Any]) -> Any:
+def _map_leaves(value: object, change: Callable[[Any], Any]) -> Any:
     """A copy of an output's containers. None and strings stay, as they do when it is stacked."""
     if isinstance(value, dict):
         return {key: _map_leaves(item, change) for key, item in value.items()}
@@ -178,6 +178,6 @@ def _map_leaves(value: Any, change: Callable[[Any], Any]) -> Any:
     return value if value is None or isinstance(value, str) else change(value)
 
 
-def _sequence_like(sequence: Sequence[Any], items: list[Any]) -> Any:
+def _sequence_like(sequence: Sequence[object], items: list[Any]) -> Any:
     make: Any = getattr(sequence, "_make", type(sequence))
     return make(items)

@@ -68,7 +68,7 @@ class FleetCall(torch.autograd.Function):
             return None, None, None, *derive(keep, grad_outputs)
 
     @staticmethod
-    def jvp(ctx: Any, *tangents: Any) -> Any:
+    def jvp(ctx: object, *tangents: object) -> Any:
         raise NotImplementedError(NO_FORWARD_MODE)
 
     @staticmethod
@@ -87,7 +87,7 @@ class FleetCall(torch.autograd.Function):
 _apply: Callable[..., Any] = FleetCall.apply
 
 
-def _apply_plainly(*arguments: Any) -> Any:
+def _apply_plainly(*arguments: object) -> Any:
     arguments = torch_internals.unwrap_dead_wrappers(arguments)
     return super(torch.autograd.Function, FleetCall).apply(*arguments)  # type: ignore[no-untyped-call]
 
@@ -157,7 +157,7 @@ class Anchor(torch.autograd.Function):
         return tensor.new_empty_strided(tensor.shape, [0] * tensor.ndim)
 
     @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor | None) -> Any:
+    def backward(ctx: object, gradient: torch.Tensor | None) -> Any:
         return gradient
 
 

@@ -81,7 +81,7 @@ class Graph:
 
 
 def written(
-    arguments: Sequence[Any], argnums: int | tuple[int, ...], gradient: Any
+    arguments: Sequence[object], argnums: int | tuple[int, ...], gradient: object
 ) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
     """Each trainable tensor among the `argnums` arguments, with the gradient written for it."""
     if isinstance(argnums, int):
@@ -89,7 +89,7 @@ def written(
     return _paired([arguments[number] for number in argnums], gradient)
 
 
-def _paired(value: Any, gradient: Any) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+def _paired(value: object, gradient: object) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
     if gradient is None:
         return
     if isinstance(value, torch.Tensor):
@@ -105,7 +105,7 @@ def _paired(value: Any, gradient: Any) -> Iterator[tuple[torch.Tensor, torch.Ten
             yield from _paired(item, gradients.get(name))
 
 
-def _fields(value: Any) -> Mapping[Any, Any]:
+def _fields(value: object) -> Mapping[Any, Any]:
     if isinstance(value, Mapping):
         return value
     if dataclasses.is_dataclass(value):

@@ -173,7 +173,7 @@ class Loop:
             sample, self._run.shared, current.offsets, self._ancestors, current.originals, links
         )
 
-        def argument(value: Any) -> Any:
+        def argument(value: object) -> Any:
             made = copies.of(value)
             if self._options.source != AUTOGRAD and isinstance(made, torch.Tensor):
                 made = made.detach()
@@ -183,13 +183,13 @@ class Loop:
         with copies.inside_objects():
             yield arguments
 
-    def _as_fn_sees(self, value: Any) -> Any:
+    def _as_fn_sees(self, value: object) -> Any:
         if not isinstance(value, torch.Tensor):
             return value
         value = widened(value).cpu()
         return value.numpy(force=True) if self._options.numpy else value
 
-    def _opened(self, value: Any) -> contextlib.AbstractContextManager[Any]:
+    def _opened(self, value: object) -> contextlib.AbstractContextManager[Any]:
         if not isinstance(value, Handle):
             return contextlib.nullcontext(value)
         # It loads the workers' code, which takes longer than most audits.
@@ -204,5 +204,5 @@ def roots_of(originals: Originals) -> dict[str, Any]:
     return {**originals.keywords, "fn": originals.fn, "grad": originals.vjp, "parametrize": cache}
 
 
-def _resolved(function: Any) -> Any:
+def _resolved(function: object) -> Any:
     return pkgutil.resolve_name(function) if isinstance(function, str) else function

@@ -70,11 +70,11 @@ def map_tensors(
     return mapped
 
 
-def flatten(output: Any, number_dtype: torch.dtype) -> tuple[Tree, list[torch.Tensor]]:
+def flatten(output: object, number_dtype: torch.dtype) -> tuple[Tree, list[torch.Tensor]]:
     """The form of one sample's output, and its numbers as CPU tensors, in a worker's order."""
     tensors: list[torch.Tensor] = []
 
-    def leaf(value: Any) -> Tree:
+    def leaf(value: object) -> Tree:
         if type(value) is float:
             value = torch.tensor(value, dtype=number_dtype)
         tensors.append(value.cpu() if torch.is_tensor(value) else torch.tensor(np.array(value)))
@@ -83,6 +83,6 @@ def flatten(output: Any, number_dtype: torch.dtype) -> tuple[Tree, list[torch.Te
     return trees.lift(output, leaf, scalars=_NOT_NUMBERS), tensors
 
 
-def unflatten(tree: Tree, values: Sequence[Any]) -> Any:
+def unflatten(tree: Tree, values: Sequence[object]) -> Any:
     """An output of the form that `flatten` gave, with other values."""
     return trees.fill(tree, lambda leaf: values[leaf.position])

@@ -157,7 +157,7 @@ class LinkFunction(torch.autograd.Function):
         return None, None, gradient, *ctx.links.follow(ctx.original, ctx.ancestors, gradient)
 
 
-def is_link(node: Any) -> bool:
+def is_link(node: object) -> bool:
     return isinstance(getattr(node, "links", None), Links)
 
 
@@ -165,7 +165,7 @@ def is_link(node: Any) -> bool:
 def _stopping_at(tensors: list[torch.Tensor]) -> Iterator[None]:
     """Within it, no gradient passes beyond the tensors: their own links will pass it on."""
 
-    def stop(gradients: tuple[Any, ...], number: int) -> tuple[Any, ...]:
+    def stop(gradients: tuple[object, ...], number: int) -> tuple[Any, ...]:
         return (*gradients[:number], None, *gradients[number + 1 :])
 
     with contextlib.ExitStack() as stack:

@@ -125,7 +125,7 @@ class State:
                 path_of = functools.partial(_attribute, module.__name__)
                 self._watch_entries(DictWatch(path_of, vars(module), names))
 
-    def _visit_items(self, path: str, value: Any) -> None:
+    def _visit_items(self, path: str, value: object) -> None:
         if isinstance(value, dict):
             self._watch_entries(DictWatch(lambda key: f"{path}[{key!r}]", value))
         if isinstance(value, (list, set, collections.deque, bytearray)):
@@ -133,7 +133,7 @@ class State:
         if isinstance(value, (list, set, collections.deque, tuple, frozenset)):
             self._ahead += ((f"{path}[{position}]", item) for position, item in enumerate(value))
 
-    def _visit_attributes(self, path: str, value: Any) -> None:
+    def _visit_attributes(self, path: str, value: object) -> None:
         path_of = functools.partial(_attribute, path)
         self._ahead.append(("", type(value)))
         if slots := copyreg._slotnames(type(value)):  # type: ignore[attr-defined]
@@ -151,7 +151,7 @@ class State:
                 self._ahead.append((watch.path_of(name), value))
 
 
-def _is_its_attributes(kind: Any) -> bool:
+def _is_its_attributes(kind: object) -> bool:
     """Whether the attributes are all of such an object's state.
 
     Otherwise they may mirror compiled state, which putting them back would corrupt.
@@ -165,7 +165,7 @@ def _is_its_attributes(kind: Any) -> bool:
     return all(getattr(kind, name) is getattr(object, name) for name in methods)
 
 
-def _left_behind(value: Any) -> set[str]:
+def _left_behind(value: object) -> set[str]:
     """The attributes that do not travel, such as a LightningModule's trainer."""
     with contextlib.suppress(Exception):
         if type(sent := value.__getstate__()) is dict:

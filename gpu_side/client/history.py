@@ -74,7 +74,7 @@ class History:
         return self.vectorizing
 
 
-def keep_latest(table: dict[Any, Any], key: Any, value: Any, most: int = 2) -> None:
+def keep_latest(table: dict[Any, Any], key: object, value: object, most: int = 2) -> None:
     """Two by default, because training and evaluation alternate."""
     table.pop(key, None)
     table[key] = value

@@ -76,7 +76,7 @@ class _InPlace:
         self._trainer = self._service.admit(b"")
         self._service.hear(WorkerReport(tickets.READY, _WORKER), time.monotonic())
 
-    def events(self, readable: Collection[Any] = ()) -> Iterator[Event]:
+    def events(self, readable: Collection[object] = ()) -> Iterator[Event]:
         while self._heard or self.worker.tickets:
             if not self._heard:
                 report = self.worker.evaluator.run(self.worker.tickets.pop())

@@ -290,7 +290,7 @@ class Results:
         return total.coalesce().to(spec.device)
 
 
-def _check(array: Any, shape: tuple[int, ...], key: str) -> Array:
+def _check(array: object, shape: tuple[int, ...], key: str) -> Array:
     """Autograd, like NumPy, would broadcast a wrong shape without a word."""
     if type(array) is not np.ndarray or array.shape != shape or array.dtype.kind not in "biufc":
         raise ProtocolError(f"a worker's reply for tensor {key} does not have the shape {shape}")

@@ -14,7 +14,7 @@ from .user_warnings import Once
 
 def judge(
     specs: Sequence[TensorSpec],
-    values: Sequence[Any],
+    values: Sequence[object],
     reports: list[tuple[int, Differences]],
     once: Once,
 ) -> None:

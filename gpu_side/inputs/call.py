@@ -101,7 +101,7 @@ class Call:
     number_dtype: torch.dtype  # for a result that is a plain number
     named_tuples: dict[tuple[str, ...], type]  # the user's classes, by their name and fields
 
-    def snapshot(self, values: Sequence[Any], seed: int) -> Snapshot:
+    def snapshot(self, values: Sequence[object], seed: int) -> Snapshot:
         """Copies the values, of which there is one for each spec. `seed` gives their noise."""
         specs, sent = self.specs, list(map(as_sent, self.specs, values))
         if self.noise:
@@ -133,7 +133,7 @@ def take_apart(
     store: Store,
     options: Options,
     functions: tuple[Any, Any],
-    arguments: Sequence[Any],
+    arguments: Sequence[object],
     keywords: dict[str, Any],
     once: Once,
 ) -> tuple[Call, Originals]:

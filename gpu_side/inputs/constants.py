@@ -1,7 +1,5 @@
 """Makes the parts behind `fleet.share` and `fleet.per_worker`."""
 
-from typing import Any
-
 from ...protocol.plans import Constant
 from . import differences
 from .code.capture import Capture
@@ -12,7 +10,7 @@ from .specs import SHARED, as_sent, requires_grad, spec_of
 from .user_warnings import Once
 
 
-def make_handle(store: Store, value: Any, factory: bool, initializer: bool = False) -> Handle:
+def make_handle(store: Store, value: object, factory: bool, initializer: bool = False) -> Handle:
     capture = Capture(store, plain=True, files=store.arena is not None)
     what = "the initializer" if initializer else "the factory" if factory else "the shared value"
     tree = capture.function(value, what) if factory else capture.tree(value, what)

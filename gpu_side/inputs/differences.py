@@ -24,7 +24,7 @@ def of_generator(name: str, holder: str, once: Once) -> None:
     )
 
 
-def of_tensors(specs: Iterable[TensorSpec], values: Iterable[Any], once: Once) -> None:
+def of_tensors(specs: Iterable[TensorSpec], values: Iterable[object], once: Once) -> None:
     for spec, value in zip(specs, values, strict=True):
         if spec.dtype is None or (type(value) in _PLAIN and not value.__dict__):
             continue
@@ -44,7 +44,7 @@ def of_tensors(specs: Iterable[TensorSpec], values: Iterable[Any], once: Once) -
 
 def of_results(
     specs: Sequence[TensorSpec],
-    values: Sequence[Any],
+    values: Sequence[object],
     reports: list[tuple[int, Differences]],
     buffers: list[ChangedBuffer],
     once: Once,
@@ -73,11 +73,11 @@ def of_results(
                 )
 
 
-def _memory(value: Any) -> Any:
+def _memory(value: object) -> Any:
     return to_array(value) if isinstance(value, torch.Tensor) else value
 
 
-def _overlap(one: Any, other: Any) -> bool:
+def _overlap(one: object, other: object) -> bool:
     try:
         return bool(np.shares_memory(one, other, max_work=10_000))  # type: ignore[arg-type]
     except np.exceptions.TooHardError:

@@ -21,7 +21,7 @@ def noise_specs(
     draws: int,
     batch: Batch,
     specs: Sequence[TensorSpec],
-    values: Sequence[Any],
+    values: Sequence[object],
 ) -> list[TensorSpec]:
     """One for each floating-point tensor or array in those arguments, with a sample's draws."""
     if batch.count * draws > MAX_EVALUATIONS:

@@ -69,9 +69,9 @@ class Store:
         )
         return part
 
-    def record(self, value: Any) -> Part:
+    def record(self, value: object) -> Part:
         return self.part(records.Packer().pack(value))
 
-    def unique(self, value: Any) -> Part:
+    def unique(self, value: object) -> Part:
         """A part that is nobody else's, for workers to file what they build under."""
         return Part(self, self.joined(records.Packer().pack(value)))

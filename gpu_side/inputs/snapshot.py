@@ -1,7 +1,7 @@
 """The values of a call's inputs, or of some cotangents, as they were at one moment."""
 
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -50,7 +50,7 @@ class Snapshot:
         store: Store,
         count: int,
         specs: Sequence[TensorSpec],
-        values: Sequence[Any],
+        values: Sequence[object],
         items: Sequence[Description] = (),
         lifetimes: Mapping[str, Hashable] = {},
     ) -> None:

@@ -42,7 +42,7 @@ def dtype_for_fn(tensor: torch.Tensor) -> torch.dtype:
     return _WIDER.get(tensor.dtype, tensor.dtype)
 
 
-def widened(value: Any) -> Any:
+def widened(value: object) -> Any:
     """Autograd narrows the gradient again, after it has been scaled, so none underflows early."""
     if isinstance(value, torch.Tensor) and value.dtype in _WIDER:
         return value.to(_WIDER[value.dtype])
@@ -56,7 +56,7 @@ def as_sent(spec: TensorSpec, value: Any) -> Any:
     return widened(value)
 
 
-def requires_grad(value: Any) -> bool:
+def requires_grad(value: object) -> bool:
     """At any level of torch.func's wrappers; vmap's hides what is inside it."""
     if not isinstance(value, torch.Tensor):
         return False
@@ -78,7 +78,7 @@ class NotDense(TypeError):
     """A kind of tensor that cannot travel."""
 
 
-def is_dense(value: Any) -> bool:
+def is_dense(value: object) -> bool:
     """Whether it is a tensor that can travel as an array. Any other gets no gradient."""
     if not isinstance(value, torch.Tensor):
         return False

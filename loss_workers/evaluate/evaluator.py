@@ -5,7 +5,7 @@ import contextlib
 import functools
 import warnings
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any, BinaryIO
+from typing import TYPE_CHECKING, BinaryIO
 
 from ...protocol import work
 from ...protocol.machine.memory import Machine
@@ -199,7 +199,9 @@ class Evaluator:
         unit = self._board.read()[1]
         return self._loop.index(unit) if self._loop and unit >= 0 else None
 
-    def _remember(self, text: Any, category: type[Warning], file: str, line: int, *_: Any) -> None:
+    def _remember(
+        self, text: object, category: type[Warning], file: str, line: int, *_: object
+    ) -> None:
         if len(self._warnings) < _MOST_WARNINGS:
             self._warnings[CaughtWarning(_ancestry(category), str(text), file, line)] = None
 

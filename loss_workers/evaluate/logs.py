@@ -84,6 +84,6 @@ def _as_text(record: logging.LogRecord) -> dict[str, Any]:
     return {str(key): each if type(each) in _PLAIN else _cut(each) for key, each in fields.items()}
 
 
-def _cut(value: Any) -> str:
+def _cut(value: object) -> str:
     text = str(value)
     return text[:_LONGEST] + (" [cut]" if len(text) > _LONGEST else "")

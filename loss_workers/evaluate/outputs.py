@@ -32,7 +32,7 @@ class Output:
     aux_values: dict[str, Any] | None = None  # by key, the tensors and arrays that `aux` copied
 
 
-def take_apart(call: CallPlan, returned: Any) -> Output:
+def take_apart(call: CallPlan, returned: object) -> Output:
     gradient = aux = aux_values = None
     if call.source == RETURNED:
         form = "((value, aux), gradient)" if call.has_aux else "(value, gradient)"
@@ -55,7 +55,7 @@ def take_apart(call: CallPlan, returned: Any) -> Output:
     return Output(returned, tree, values, None, aux, aux_values)
 
 
-def converted(value: Any) -> Any:
+def converted(value: object) -> Any:
     """Another library's array as NumPy's; anything else as it is."""
     # A Series or a data frame converts too, but would lose its labels.
     if isinstance(value, (torch.Tensor, np.ndarray, np.generic, type)) or hasattr(value, "keys"):
@@ -68,13 +68,13 @@ def converted(value: Any) -> Any:
     return array.astype(np.float32) if is_foreign else array
 
 
-def _pair(returned: Any, option: str, form: str) -> Any:
+def _pair(returned: object, option: str, form: str) -> Any:
     if not isinstance(returned, (tuple, list)) or len(returned) != 2:
         raise Misuse(f"fn returned {describe(returned)}; with {option} it must return {form}.")
     return returned
 
 
-def _aux(aux: Any) -> tuple[AuxRecord, dict[str, Any]]:
+def _aux(aux: object) -> tuple[AuxRecord, dict[str, Any]]:
     values: dict[str, Any] = {}
     try:
         tree = trees.lift(aux, functools.partial(_task_leaf, values))
@@ -85,7 +85,7 @@ def _aux(aux: Any) -> tuple[AuxRecord, dict[str, Any]]:
     return AuxRecord(tree, dict(zip(values, map(np.array, arrays), strict=True))), values
 
 
-def _layer_leaf(call: CallPlan, values: dict[str, Any], value: Any) -> Tree:
+def _layer_leaf(call: CallPlan, values: dict[str, Any], value: object) -> Tree:
     key, tensor = f"o{len(values)}", _as_tensor(value, call)
     if call.source == PERTURBED and not is_inexact(tensor):
         tensor = tensor.to(dtype_named(call.dtype))  # The trainer takes the mean of the draws.
@@ -94,7 +94,7 @@ def _layer_leaf(call: CallPlan, values: dict[str, Any], value: Any) -> Tree:
     return TensorLeaf(key, dtype_name(tensor.dtype))
 
 
-def _task_leaf(values: dict[str, Any], value: Any) -> Tree:
+def _task_leaf(values: dict[str, Any], value: object) -> Tree:
     key = f"o{len(values)}"
     if isinstance(value, torch.Tensor):
         if value.layout != torch.strided:
@@ -114,7 +114,7 @@ def _task_leaf(values: dict[str, Any], value: Any) -> Tree:
     )
 
 
-def _loss(call: CallPlan, value: Any) -> tuple[float, dict[str, Any]]:
+def _loss(call: CallPlan, value: object) -> tuple[float, dict[str, Any]]:
     if type(value) is float:
         return value, {}
     if isinstance(value, torch.Tensor):
@@ -132,7 +132,7 @@ def _loss(call: CallPlan, value: Any) -> tuple[float, dict[str, Any]]:
     raise Misuse(f"fn returned {describe(value)}; a loss must be one real scalar. {hint}")
 
 
-def _as_tensor(value: Any, call: CallPlan) -> torch.Tensor:
+def _as_tensor(value: object, call: CallPlan) -> torch.Tensor:
     if isinstance(value, torch.Tensor) and value.layout == torch.strided:
         return value
     if type(value) is float:
@@ -147,7 +147,7 @@ def _as_tensor(value: Any, call: CallPlan) -> torch.Tensor:
     )
 
 
-def _full_name(value: Any) -> str:
+def _full_name(value: object) -> str:
     kind = type(value)
     name = f"{kind.__module__}.{kind.__qualname__}".removeprefix("builtins.")
     return f"{name} of dtype {value.dtype}" if isinstance(value, np.ndarray) else name

@@ -2,7 +2,6 @@
 
 import subprocess
 import traceback
-from typing import Any
 
 from ...protocol.work import WORKER_HAS, versions
 
@@ -81,7 +80,7 @@ def with_versions(error: BaseException) -> str:
     return f"{explain(error)}\n\n{WORKER_HAS} {versions()}."
 
 
-def describe(value: Any) -> str:
+def describe(value: object) -> str:
     """Such as "a Tensor of shape (3,)"."""
     if value is None:
         return "None"

@@ -163,7 +163,7 @@ def _mark_of_loss(value: torch.Tensor | None) -> int:
     return WRITTEN | _PRECISION.get(value.dtype, 0) | ATTACHED * value.requires_grad
 
 
-def as_array(value: Any) -> Array:
+def as_array(value: object) -> Array:
     if type(value) is np.ndarray:
         return value
     if isinstance(value, torch.Tensor):

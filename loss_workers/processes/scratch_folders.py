@@ -65,7 +65,7 @@ class ScratchFolders:
                 unlisters[folder] = weakref.finalize(folder, unlist, slot)
 
         @functools.wraps(clean_up)
-        def clean_up_and_unlist(folder: Any) -> None:
+        def clean_up_and_unlist(folder: object) -> None:
             clean_up(folder)
             if unlister := unlisters.pop(folder, None):
                 unlister()

@@ -172,7 +172,7 @@ class Replayer:
 
         return call
 
-    def _maker(self, argument: Any) -> Callable[[], Any]:
+    def _maker(self, argument: object) -> Callable[[], Any]:
         """Returns a function that gives the argument, with a tensor for each view in it."""
         if isinstance(argument, View):
             if self._call_results.get(argument.block) == argument:
@@ -209,7 +209,7 @@ def _operator(name: str) -> Any:
     return getattr(getattr(torch.ops.aten, packet), overload)
 
 
-def _has_view(argument: Any) -> bool:
+def _has_view(argument: object) -> bool:
     return any(isinstance(leaf, View) for leaf in flatten(argument))
 
 

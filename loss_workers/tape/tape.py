@@ -220,7 +220,7 @@ _NUMPY_NAMES = {
 }
 
 
-def flatten(value: Any) -> list[Any]:
+def flatten(value: object) -> list[Any]:
     """The items of an operator's arguments or results, out of their lists and tuples."""
     if not isinstance(value, (list, tuple)):
         return [value]

@@ -41,7 +41,7 @@ def overload(
 
 
 def overload_member(
-    identity: int, decorator: str, owner: Any, name: str, implementation: Any, inline: Any
+    identity: int, decorator: str, owner: object, name: str, implementation: object, inline: object
 ) -> None:
     """The same for the `decorator` ``overload_method`` or ``overload_attribute``."""
     from numba import extending

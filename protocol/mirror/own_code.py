@@ -89,7 +89,7 @@ class _FunctionState(NamedTuple):
     absent: list[str]  # the names that it reads and its module lacks, as those of builtins
 
 
-def fill_function(target: types.FunctionType, fields: tuple[Any, ...]) -> None:
+def fill_function(target: types.FunctionType, fields: tuple[object, ...]) -> None:
     state = _FunctionState._make(fields)
     for name, value in state.attributes.items():
         setattr(target, name, value)
@@ -118,7 +118,7 @@ def single_dispatch(registry: dict[type, Callable[..., Any]]) -> Any:
     return made
 
 
-def own_class(identity: str, make: Callable[..., type], arguments: tuple[Any, ...]) -> type:
+def own_class(identity: str, make: Callable[..., type], arguments: tuple[object, ...]) -> type:
     classes = loading.get().mirrors.classes
     cls = classes.get(identity)
     if cls is None:

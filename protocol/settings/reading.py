@@ -5,7 +5,7 @@ import operator
 import sys
 from collections.abc import Callable
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import msgpack
 
@@ -131,5 +131,5 @@ def _as_it_is_now(peeked: object) -> object:
     return tuple(map(copy.copy, peeked)) if type(peeked) is tuple else copy.copy(peeked)
 
 
-def _plain(value: Any) -> object:
+def _plain(value: object) -> object:
     return value.item() if hasattr(value, "item") else str(value)

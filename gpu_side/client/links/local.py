@@ -57,7 +57,7 @@ class LocalTransport:
             self._launch()
         weakref.finalize(arena, _release_at_exit, os.getpid(), arena.descriptor)
 
-    def events(self, readable: Collection[Any]) -> Iterator[Event]:
+    def events(self, readable: Collection[object]) -> Iterator[Event]:
         for socket in readable:
             if link := self._owners.get(socket):
                 try:

@@ -60,7 +60,7 @@ class RemoteTransport:
         self._settle_at, self._said_short = math.inf, False
         self._diagnoses: collections.deque[tuple[Address, ConnectError]] = collections.deque()
 
-    def events(self, readable: Collection[Any]) -> Iterator[Event]:
+    def events(self, readable: Collection[object]) -> Iterator[Event]:
         for socket in readable:
             if (link := self._owners.get(socket)) is None:
                 continue

@@ -1,7 +1,7 @@
 """What the dispatcher needs from the way to its nodes, be they remote, local or in this process."""
 
 from collections.abc import Collection, Iterator
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import NamedTuple, Protocol, TypeAlias
 
 from ....protocol.errors import FleetError
 from ....protocol.messages import Cancel, ChunkMessage, Drop, Message
@@ -38,7 +38,7 @@ class Transport(Protocol):
     expected: int  # workers known to be coming
     chunk_bytes: int
 
-    def events(self, readable: Collection[Any]) -> Iterator[Event]: ...
+    def events(self, readable: Collection[object]) -> Iterator[Event]: ...
 
     def tick(self, now: float, waiting: bool) -> Iterator[Event]:
         """Called several times a second. `waiting`: a call needs workers, and there is none."""

@@ -36,7 +36,7 @@ def fields_of(value: Any, dimensions: int, numpy: bool) -> tuple[Mapping[Any, An
     return None
 
 
-def advice_against(value: Any) -> str | None:
+def advice_against(value: object) -> str | None:
     """For what can be iterated over, but would not give the samples that the user means."""
     if isinstance(value, (str, bytes, bytearray, memoryview)):
         return "For one a sample, pass a list of them. "
@@ -60,11 +60,11 @@ def in_order(value: Any) -> Iterable[Any]:
     return map(as_it_is_now, map(value.__getitem__, range(len(value))))
 
 
-def as_it_is_now(item: Any) -> Any:
+def as_it_is_now(item: object) -> Any:
     """A copy of its containers and data. A reader may fill the same ones with its next sample."""
     copies: dict[int, Any] = {}
 
-    def leaf(value: Any) -> ObjectLeaf:
+    def leaf(value: object) -> ObjectLeaf:
         if id(value) not in copies:
             copies[id(value)] = _copy_of_data(value)
         return ObjectLeaf(id(value))
@@ -75,7 +75,7 @@ def as_it_is_now(item: Any) -> Any:
         return item  # The call refuses it, and names the sample.
 
 
-def _copy_of_data(value: Any) -> Any:
+def _copy_of_data(value: object) -> Any:
     """What requires grad or has attributes is no mere buffer, and keeps its identity."""
     if type(value) is torch.Tensor and not (value.requires_grad or vars(value)):
         return value.clone()

@@ -68,7 +68,7 @@ class Describer:
         self._memo: dict[int, tuple[int, Any]] = {}  # the program's, by id
         self._last: Any = None
 
-    def describe(self, values: Sequence[Any], names: list[str]) -> Description:
+    def describe(self, values: Sequence[object], names: list[str]) -> Description:
         found = []
         for value, name in zip(values, names, strict=True):
             self._capture.blame = name
@@ -99,13 +99,13 @@ class Describer:
         self._memo = memo
         self._described.pickled = self._pickle(self._objects)
 
-    def _text_or_leaf(self, value: Any) -> Tree:
+    def _text_or_leaf(self, value: object) -> Tree:
         if type(value) is str or type(value) is bytes:
             self.text_bytes += len(value)
             return value
         return self._leaf(value)
 
-    def _leaf(self, value: Any) -> Leaf:
+    def _leaf(self, value: object) -> Leaf:
         leaf = self._leaves.get(id(value))
         if leaf is not None:
             return leaf
@@ -121,7 +121,7 @@ class Describer:
         self._leaves[id(value)] = leaf
         return leaf
 
-    def _is_shared(self, value: Any) -> bool:
+    def _is_shared(self, value: object) -> bool:
         if isinstance(value, torch.nn.Module):
             refuse_wrapper(value)
             return self._modules.is_shared(value, self._index)
@@ -135,7 +135,7 @@ class Describer:
             or is_native(value)
         )
 
-    def reduce(self, value: Any) -> Any:
+    def reduce(self, value: object) -> Any:
         self._last = value
         if self._is_shared(value):
             return mirror.lifted, tuple(self._capture.leaf(value))
@@ -153,7 +153,7 @@ class Describer:
             return mirror.lifted, tuple(LentLeaf(self._memo[id(value)][0])), *reduced[2:]
         return reduced
 
-    def _pickle(self, value: Any) -> bytes:
+    def _pickle(self, value: object) -> bytes:
         file = io.BytesIO()
         pickler = _ItemPickler(file, protocol=5)
         pickler.describer = self
@@ -167,5 +167,5 @@ class _ItemPickler(pickle.Pickler):
     describer: Describer
     dispatch_table = cloudpickle.Pickler.dispatch_table
 
-    def reducer_override(self, value: Any) -> Any:
+    def reducer_override(self, value: object) -> Any:
         return self.describer.reduce(value) or NotImplemented

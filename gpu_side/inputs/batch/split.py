@@ -39,7 +39,7 @@ class Batch:
     """The positional arguments: tensors and arrays as `rows`, and lists as each sample's items."""
 
     def __init__(
-        self, arguments: Sequence[Any], dimensions: int, capture: Capture, numpy: bool
+        self, arguments: Sequence[object], dimensions: int, capture: Capture, numpy: bool
     ) -> None:
         if not arguments:
             raise TypeError(f"a call needs at least one positional argument. {_RULE}")
@@ -222,7 +222,7 @@ class Batch:
         self.singles = [tensors for _, tensors in found]
 
 
-def _samples_of(value: Any, name: str) -> list[Any]:
+def _samples_of(value: object, name: str) -> list[Any]:
     """Those of a collection that is neither a list nor a tensor."""
     advice = containers.advice_against(value)
     if advice is None and isinstance(value, Sized):

@@ -21,7 +21,7 @@ def has_own_reduce(kind: Any) -> bool:
     return (kind.__reduce__, kind.__reduce_ex__) != _DEFAULTS
 
 
-def reduce_own_subclass(value: Any) -> Reduced | None:
+def reduce_own_subclass(value: object) -> Reduced | None:
     """For an object of the user's subclass of an array, a `defaultdict`, a date or the like."""
     kind = type(value)
     if not is_own(kind.__module__) or kind in copyreg.dispatch_table:
@@ -76,7 +76,7 @@ def _seem_alike(one: Any, other: Any) -> bool:
         return True
 
 
-def _attributes_of(value: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+def _attributes_of(value: object) -> tuple[dict[str, Any], dict[str, Any]]:
     """Those in its `__dict__`, and those in its slots."""
     state: Any = object.__getstate__(value)
     fields, slots = state if type(state) is tuple else (state, {})

@@ -65,20 +65,20 @@ class Capture:
         self._blames: list[str] = []  # one for each of those
         self._inside: set[int] = set()  # the ids of all that the program holds, but for code
 
-    def tree(self, value: Any, name: str) -> Tree:
+    def tree(self, value: object, name: str) -> Tree:
         self.blame = name
         try:
             return trees.lift(value, self.leaf, self.kind)
         except Exception as error:
             raise refusal(name, error) from error
 
-    def function(self, function: Any, name: str) -> Tree:
+    def function(self, function: object, name: str) -> Tree:
         if function is None or isinstance(function, str):
             return function
         self.blame = name
         return self.leaf(function)
 
-    def leaf(self, value: Any) -> Leaf:
+    def leaf(self, value: object) -> Leaf:
         leaf = self._leaves.get(id(value))
         if leaf is not None:
             return leaf
@@ -202,7 +202,7 @@ class Capture:
 class _Failure(Exception):
     """A pickler's error, with the object that it had last met."""
 
-    def __init__(self, error: Exception, culprit: Any) -> None:
+    def __init__(self, error: Exception, culprit: object) -> None:
         self.error, self.culprit = error, culprit
 
 

@@ -9,7 +9,6 @@ import itertools
 import sys
 from collections.abc import Iterable
 from types import FunctionType, ModuleType
-from typing import Any
 
 from ....protocol.mirror import imports, own_code
 from . import numba_code, operators
@@ -126,7 +125,7 @@ class FollowUps:
         for each in packages:
             self._hold(sys.modules[each])
 
-    def _want_all_of(self, values: Iterable[Any]) -> None:
+    def _want_all_of(self, values: Iterable[object]) -> None:
         """Code that picks attributes by name may want any that its own modules have."""
         for value in values:
             if isinstance(value, ModuleType) and travels_by_value(value):
@@ -166,7 +165,7 @@ class FollowUps:
             ):
                 self._pickler.dump(value)
 
-    def _dump_attribute(self, module: ModuleType, name: str, value: Any) -> None:
+    def _dump_attribute(self, module: ModuleType, name: str, value: object) -> None:
         if (module.__name__, name) in self._omitted:
             return
         try:

@@ -2,7 +2,6 @@
 
 import pkgutil
 import random
-from typing import Any
 
 import numpy as np
 import torch
@@ -15,5 +14,5 @@ GLOBAL_GENERATORS = {
 GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
 
 
-def is_global_generator(value: Any) -> bool:
+def is_global_generator(value: object) -> bool:
     return id(value) in GLOBAL_GENERATORS

@@ -13,7 +13,7 @@ class Later:
 
     __slots__ = ("reduced",)
 
-    def __init__(self, function: Callable[..., Any], *arguments: Any) -> None:
+    def __init__(self, function: Callable[..., Any], *arguments: object) -> None:
         self.reduced: Reduced = function, arguments
 
     def __reduce__(self) -> Reduced:

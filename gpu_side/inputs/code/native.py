@@ -32,7 +32,7 @@ class _Home(NamedTuple):
     module: str
     path: tuple[str, ...]
 
-    def has(self, value: Any) -> bool:
+    def has(self, value: object) -> bool:
         found: Any = sys.modules.get(self.module)
         for name in self.path:
             found = _fields(found).get(name)
@@ -80,7 +80,7 @@ def may_be_native(kind: Any) -> bool:
     return compiled and bool(kind.__hash__) and not (has_own_reduce(kind) or known)
 
 
-def reduce_native(value: Any) -> Reduced | None:
+def reduce_native(value: object) -> Reduced | None:
     if reduced := operators.reduce_operator(value):
         return reduced
     if isinstance(value, types.ModuleType):
@@ -104,7 +104,7 @@ def _is_loose(module: Any) -> bool:
     return not in_package and is_own_place(os.path.dirname(path))
 
 
-def _home_of(value: Any) -> _Home:
+def _home_of(value: object) -> _Home:
     home = _HOMES.get(id(value))
     if home is None or not home.has(value):
         home = next(_homes_of(value), None)
@@ -117,7 +117,7 @@ def _home_of(value: Any) -> _Home:
     return home
 
 
-def _homes_of(value: Any) -> Iterator[_Home]:
+def _homes_of(value: object) -> Iterator[_Home]:
     """Where it is a global of an own module, or an attribute of one."""
     for module_name, module in own_modules():
         for name, item in _fields(module).items():
@@ -128,12 +128,12 @@ def _homes_of(value: Any) -> Iterator[_Home]:
                     yield _Home(module_name, (name, inner))
 
 
-def _fields(value: Any) -> dict[str, Any]:
+def _fields(value: object) -> dict[str, Any]:
     return dict(vars(value)) if type(value).__dictoffset__ and hasattr(value, "__dict__") else {}
 
 
 @functools.lru_cache(1024)
-def _holder(value: Any) -> tuple[types.ModuleType, str] | None:
+def _holder(value: object) -> tuple[types.ModuleType, str] | None:
     """An installed module or an extension that has the value, and its name there.
 
     pickle would take the first module that has the name, which may be the user's script.

@@ -79,7 +79,7 @@ class _OwnOverloads:
 _OWN_OVERLOADS = _OwnOverloads()
 
 
-def overloads_for(functions: Collection[Any], names: set[str]) -> Iterator[Later]:
+def overloads_for(functions: Collection[object], names: set[str]) -> Iterator[Later]:
     """The calls that register the overloads which those functions, with those names, may need."""
     for overload in _OWN_OVERLOADS.now():
         target = overload.own_target

@@ -5,7 +5,6 @@ import os
 import re
 import types
 from importlib.machinery import SourceFileLoader
-from typing import Any
 
 import torch
 
@@ -23,7 +22,7 @@ OPERATORS: tuple[type, ...] = (
 )
 
 
-def name_of(value: Any) -> str | None:
+def name_of(value: object) -> str | None:
     """An operator's "namespace::name", or a namespace's "namespace::". None for anything else."""
     if isinstance(value, NAMESPACE):
         return f"{value.name}::"
@@ -32,7 +31,7 @@ def name_of(value: Any) -> str | None:
     return None
 
 
-def reduce_operator(value: Any) -> Reduced | None:
+def reduce_operator(value: object) -> Reduced | None:
     """For an operator or a namespace of them."""
     name = name_of(value)
     if name is None:
@@ -42,7 +41,7 @@ def reduce_operator(value: Any) -> Reduced | None:
     return imports.operator, (*sources(name), _path_of(value))
 
 
-def _path_of(operator: Any) -> str:
+def _path_of(operator: object) -> str:
     """Under `torch.ops`, such as "aten.add.Tensor"."""
     is_custom = isinstance(operator, torch_internals.CustomOperator)
     return str(torch_internals.overload_of_custom_op(operator) if is_custom else operator)

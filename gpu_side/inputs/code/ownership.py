@@ -43,7 +43,7 @@ def is_own_place(place: str) -> bool:
     )
 
 
-def travels_by_value(value: Any) -> bool:
+def travels_by_value(value: object) -> bool:
     """Whether it is a function, class or module that no worker could import."""
     if isinstance(value, (types.FunctionType, CACHED_FUNCTION)):
         return has_no_installed_name(value)

@@ -54,7 +54,7 @@ class _Place(NamedTuple):
         return Path(text, objects[::-1])
 
 
-def path_to(culprit: Any, roots: Sequence[Root]) -> Path | None:
+def path_to(culprit: object, roots: Sequence[Root]) -> Path | None:
     """A shortest one, if attributes, items and variables lead there."""
     queue = collections.deque(_Place(root.value, root.name, "", (), None) for root in roots)
     seen: dict[int, Any] = {}
@@ -81,7 +81,7 @@ def _variables(function: types.FunctionType) -> Iterator[tuple[str, Any]]:
         yield name, function.__globals__.get(name)
 
 
-def _parts(value: Any) -> Iterable[tuple[str, Any]]:
+def _parts(value: object) -> Iterable[tuple[str, Any]]:
     """What a pickle of the value may hold, each with the text that leads to it."""
     is_code = isinstance(value, (type, types.ModuleType, types.FunctionType))
     if is_code and not travels_by_value(value):
@@ -93,7 +93,7 @@ def _parts(value: Any) -> Iterable[tuple[str, Any]]:
     return [(f".{name}", item) for name, item in _attributes(value).items()]
 
 
-def _attributes(value: Any) -> dict[str, Any]:
+def _attributes(value: object) -> dict[str, Any]:
     fields: dict[str, Any] = {}
     if isinstance(value, torch.nn.Module):
         # A scripted module's tables are not dicts.

@@ -74,7 +74,7 @@ class CodePickler(pickle.Pickler):
         self.generators: list[str] = []  # the classes of random generators that workers only copy
         self.needs_follow_ups = False
 
-    def reducer_override(self, value: Any) -> Any:
+    def reducer_override(self, value: object) -> Any:
         kind: Any = type(value)
         # Every module has a dozen empty ones.
         if kind is OrderedDict and not (value or value.__dict__):
@@ -82,7 +82,7 @@ class CodePickler(pickle.Pickler):
         self.last = value
         return _reducer_for(kind)(self, value) or NotImplemented
 
-    def _object(self, value: Any) -> Reduced | None:
+    def _object(self, value: object) -> Reduced | None:
         if reduced := self._reduce_object(value, self.guessing):
             return reduced
         reduce = _CLOUDPICKLE_REDUCERS.get(type(value))
@@ -201,22 +201,22 @@ class CodePickler(pickle.Pickler):
             _SCRIPTS[function] = function.save_to_buffer()
         return torch.jit.load, (Later(io.BytesIO, _SCRIPTS[function]),)
 
-    def _generator(self, generator: Any) -> Reduced | None:
+    def _generator(self, generator: object) -> Reduced | None:
         if name := GLOBAL_GENERATORS.get(id(generator)):
             return pkgutil.resolve_name, (name,)
         if not self.guessing:
             self.generators.append(type(generator).__name__)
         return self._object(generator)
 
-    def _numba_function(self, jitted: Any) -> Reduced:
+    def _numba_function(self, jitted: object) -> Reduced:
         self.jitted.append(jitted)
         self.needs_follow_ups = True
         return numba_code.reduce_dispatcher(jitted)
 
-    def _maybe_native(self, value: Any) -> Reduced | None:
+    def _maybe_native(self, value: object) -> Reduced | None:
         return (native.is_native(value) and self._native(value)) or self._object(value)
 
-    def _native(self, value: Any) -> Reduced | None:
+    def _native(self, value: object) -> Reduced | None:
         if operator := operators.name_of(value):
             self.operators.append(operator)
             self.needs_follow_ups = True
@@ -252,7 +252,7 @@ def _reducer_for(kind: Any) -> _Reducer:
     return CodePickler._maybe_native if native.may_be_native(kind) else CodePickler._object
 
 
-def _added_to(wrapper: Any) -> dict[str, Any] | None:
+def _added_to(wrapper: object) -> dict[str, Any] | None:
     """The attributes of a cached or single-dispatch function that its decorator did not make."""
     added = {name: item for name, item in vars(wrapper).items() if name not in _OF_DECORATORS}
     return added or None

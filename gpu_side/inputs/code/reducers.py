@@ -20,7 +20,7 @@ from .modules import reduce_module
 _MAKE_EMPTY = (copyreg.__newobj__, object.__new__)  # type: ignore[attr-defined]
 
 
-def reduce_lifted(value: Any, leaf: Callable[[Any], Leaf]) -> Reduced | None:
+def reduce_lifted(value: object, leaf: Callable[[Any], Leaf]) -> Reduced | None:
     """How to pickle the value, or None for its own way. `leaf` takes what is lifted out."""
     if isinstance(value, torch.Tensor):
         if is_dense(value):
@@ -40,7 +40,7 @@ def reduce_lifted(value: Any, leaf: Callable[[Any], Leaf]) -> Reduced | None:
     return None
 
 
-def _reduce_proxy(value: Any) -> Reduced | None:
+def _reduce_proxy(value: object) -> Reduced | None:
     """Loading would ask it for `__setstate__` while it has nothing to pass the question to."""
     reduced = reduce_object(value)
     if not is_plain(value, reduced):
@@ -51,14 +51,14 @@ def _reduce_proxy(value: Any) -> Reduced | None:
     return make, arguments, state, None, None, objects.set_attributes
 
 
-def reduce_object(value: Any) -> Any:
+def reduce_object(value: object) -> Any:
     """What pickle would make of a Python object; None for anything else."""
     if not objects.is_python_object(value) or type(value) in cloudpickle.Pickler.dispatch_table:
         return None
     return value.__reduce_ex__(5)
 
 
-def is_plain(value: Any, reduced: Any) -> bool:
+def is_plain(value: object, reduced: object) -> bool:
     """Whether `reduced` only makes an empty object and gives it a state."""
     if type(reduced) is not tuple or len(reduced) < 3:
         return False

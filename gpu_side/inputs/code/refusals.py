@@ -34,7 +34,7 @@ def refuse_wrapper(module: torch.nn.Module) -> None:
 
 
 def refusal(
-    what: str, error: Exception, culprit: Any = None, roots: Sequence[Root] = ()
+    what: str, error: Exception, culprit: object = None, roots: Sequence[Root] = ()
 ) -> Exception:
     """The error for the user, with the name of the argument that could not be sent.
 
@@ -68,5 +68,5 @@ def _trains(value: Any) -> bool:
     return is_module and any(parameter.requires_grad for parameter in value.parameters())
 
 
-def _is_sharded(value: Any) -> bool:
+def _is_sharded(value: object) -> bool:
     return any(cls.__module__.startswith("torch.distributed.fsdp") for cls in type(value).__mro__)

@@ -139,7 +139,7 @@ class Recording:
         )
 
     def _recorded(self, fn: Callable[..., Any]) -> Callable[..., Any]:
-        def recorded_fn(*arguments: Any, **keywords: Any) -> Any:
+        def recorded_fn(*arguments: object, **keywords: object) -> Any:
             self._steps.board.begin(SEVERAL, self._steps.loading)
             own = [tensor for _, tensor in self._sample.given()]
             self._recorder = Recorder(

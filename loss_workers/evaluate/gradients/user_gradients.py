@@ -57,7 +57,7 @@ class _Filing:
         self._trainable = set(sample.trainable())
         self._found: Gradients = {}
 
-    def all(self, chunk: OpenChunk, given: Any) -> Gradients:
+    def all(self, chunk: OpenChunk, given: object) -> Gradients:
         argnums, arguments = chunk.call.argnums, chunk.call.arguments
         if isinstance(argnums, int):
             self._file(arguments[argnums], given, (argnums,))
@@ -71,7 +71,7 @@ class _Filing:
             )
         return self._found
 
-    def _file(self, tree: Tree, gradient: Any, path: tuple[Any, ...]) -> None:
+    def _file(self, tree: Tree, gradient: object, path: tuple[object, ...]) -> None:
         if isinstance(tree, KeyedLeaf):
             if (key := tree.key) in self._trainable:
                 array = self._array(gradient, self._sample.arrays[key], path)
@@ -83,7 +83,7 @@ class _Filing:
         ):
             self._file_each(tree, gradient, path)
 
-    def _file_each(self, tree: Container, gradient: Any, path: tuple[Any, ...]) -> None:
+    def _file_each(self, tree: Container, gradient: object, path: tuple[object, ...]) -> None:
         items = tree.items
         if isinstance(tree, DictNode):
             if dataclasses.is_dataclass(gradient):
@@ -100,7 +100,7 @@ class _Filing:
         else:
             raise self._complaint(gradient, path, f"a sequence of {len(items)}")
 
-    def _array(self, gradient: Any, like: Array, path: tuple[Any, ...]) -> Array:
+    def _array(self, gradient: object, like: Array, path: tuple[object, ...]) -> Array:
         if type(gradient) is np.ndarray and (gradient.shape, gradient.dtype) == (
             like.shape,
             like.dtype,
@@ -121,7 +121,7 @@ class _Filing:
         result: Array = array.astype(like.dtype, copy=False)
         return result
 
-    def _complaint(self, gradient: Any, path: tuple[Any, ...], expected: str) -> Misuse:
+    def _complaint(self, gradient: object, path: tuple[object, ...], expected: str) -> Misuse:
         name = f"argument {path[0]}" + "".join(f"[{step!r}]" for step in path[1:])
         return Misuse(
             f"{self._who} gave {describe(gradient)} as the gradient of {name}; expected {expected}."

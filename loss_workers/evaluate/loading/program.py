@@ -162,7 +162,7 @@ class Loans(list[tuple[Any, dict[str, Any]]]):
     fn finds one object, as in the loop, and what it does to that ends with the sample.
     """
 
-    def lend(self, value: Any) -> Any:
+    def lend(self, value: object) -> Any:
         self.append((value, _swap_state(value, {})))
         return value
 
@@ -171,7 +171,7 @@ class Loans(list[tuple[Any, dict[str, Any]]]):
             _swap_state(*self.pop())
 
 
-def _swap_state(value: Any, state: dict[str, Any]) -> dict[str, Any]:
+def _swap_state(value: object, state: dict[str, Any]) -> dict[str, Any]:
     before = {}
     names = _slot_names(type(value))
     for name in [*names, "__dict__"] if type(value).__dictoffset__ else names:

@@ -29,7 +29,7 @@ class _Tripwire(MutableMapping[str, Any]):
     def __getitem__(self, name: str) -> Any:
         return self._trip()[name]
 
-    def __setitem__(self, name: str, tensor: Any) -> None:
+    def __setitem__(self, name: str, tensor: object) -> None:
         self._trip()[name] = tensor
 
     def __delitem__(self, name: str) -> None:
@@ -73,7 +73,7 @@ class Tripwires:
     """
 
     def __init__(
-        self, everything: Baseline, modules: list[torch.nn.Module], holders: Iterable[Any]
+        self, everything: Baseline, modules: list[torch.nn.Module], holders: Iterable[object]
     ) -> None:
         self._modules = _with_baselines(everything, modules)
         wired = {slot for module in self._modules for slot in module.baseline.slots}

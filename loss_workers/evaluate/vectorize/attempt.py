@@ -176,7 +176,7 @@ class Attempt:
             raise CannotVectorize("it writes into a tensor that the samples share")
 
 
-def _row_of(returned: Any, position: int) -> Any:
+def _row_of(returned: object, position: int) -> Any:
     """What fn would have returned for one sample of the group."""
     return tree_map_only(torch.Tensor, lambda rows: rows[position], returned)
 

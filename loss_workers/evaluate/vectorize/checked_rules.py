@@ -40,7 +40,7 @@ def name_of(func: Any) -> str:
     return func.__self__.__name__ if name in ("__get__", "__set__") else name.partition(".")[0]
 
 
-def full_name_of(func: Any) -> str:
+def full_name_of(func: object) -> str:
     """The name under which the list has it, such as `torch.add` or `Tensor.add`."""
     module = getattr(func, "__module__", None)
     return f"{'Tensor' if module in (None, 'torch._tensor') else module}.{name_of(func)}"
@@ -54,7 +54,7 @@ def listed() -> dict[str, list[str]]:
     return {name: traits for name, *traits in rows}
 
 
-def unfit_for(func: Any) -> tuple[Trait, ...]:
+def unfit_for(func: object) -> tuple[Trait, ...]:
     """The traits of the calls that must not use its rule."""
     traits = listed().get(full_name_of(func))
     return (_any_call,) if traits is None else tuple(TRAITS[name] for name in traits)

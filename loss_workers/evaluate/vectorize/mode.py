@@ -70,7 +70,7 @@ class GroupMode(TorchFunctionMode):
         return func(*args, **kwargs)
 
     def __torch_function__(
-        self, func: Func, types: Any, args: Args = (), kwargs: Kwargs | None = None
+        self, func: Func, types: object, args: Args = (), kwargs: Kwargs | None = None
     ) -> Any:
         # This runs for every operation, so the common cases are told apart without a call.
         kind, unfit_for = look_up(func)
@@ -169,7 +169,7 @@ class GroupMode(TorchFunctionMode):
             self._check_layout(func, operands[0], result)
         return result
 
-    def _check_layout(self, func: Func, source: Tensor, result: Any) -> None:
+    def _check_layout(self, func: Func, source: Tensor, result: object) -> None:
         """If the samples' elements are interleaved, none has the strides that it has alone."""
         rows = self._tensors.rows(source)
         if rows.stride(0) < max(rows.stride()):
@@ -199,7 +199,7 @@ class GroupMode(TorchFunctionMode):
             tensors.record_selection(result, source, index)
         return result
 
-    def _resolve(self, part: Any) -> Any:
+    def _resolve(self, part: object) -> Any:
         """Gives the integers that the samples agree on as such, so that indexing makes a view."""
         if type(part) is slice:
             bounds = [
@@ -228,11 +228,11 @@ class GroupMode(TorchFunctionMode):
         return result
 
 
-def _parts(index: Any) -> Args:
+def _parts(index: object) -> Args:
     return index if type(index) is tuple else (index,)
 
 
-def _is_basic(part: Any) -> bool:
+def _is_basic(part: object) -> bool:
     """Whether that part of an index makes a view, and is the same for all samples."""
     if type(part) is slice:
         return Tensor not in (type(part.start), type(part.stop), type(part.step))

@@ -69,11 +69,11 @@ class FunctionFacts(NamedTuple):
 
 
 @functools.lru_cache(4096)
-def look_up(func: Any) -> FunctionFacts:
+def look_up(func: object) -> FunctionFacts:
     return FunctionFacts(_kind_of(func), unfit_for(func))
 
 
-def _kind_of(func: Any) -> Kind:
+def _kind_of(func: object) -> Kind:
     name = name_of(func)
     if getattr(func, "__name__", "") == "__set__":
         return Kind.REFUSED
@@ -89,7 +89,7 @@ def _kind_of(func: Any) -> Kind:
     return Kind.ORDINARY
 
 
-def written_by(kind: Kind, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.Tensor]:
+def written_by(kind: Kind, args: tuple[object, ...], kwargs: dict[str, Any]) -> list[torch.Tensor]:
     """The tensors that a call writes into."""
     if kind is Kind.WRITE or kwargs.get("inplace"):
         return tensors_in(args[:1] or list(kwargs.values())[:1])
@@ -106,7 +106,7 @@ def written_by(kind: Kind, args: tuple[Any, ...], kwargs: dict[str, Any]) -> lis
 def rule_is_wrong(
     operation: FunctionFacts,
     operands: list[torch.Tensor],
-    args: tuple[Any, ...],
+    args: tuple[object, ...],
     kwargs: dict[str, Any],
 ) -> bool:
     """Whether vmap's answer may differ from the loop's. One of the operands is batched."""
@@ -135,7 +135,7 @@ def _is_promoted_wrongly(operands: list[torch.Tensor]) -> bool:
 
 
 def index_rule_is_wrong(
-    parts: tuple[Any, ...], arrays: list[Any], scalars: list[torch.Tensor], assigns: bool
+    parts: tuple[object, ...], arrays: list[Any], scalars: list[torch.Tensor], assigns: bool
 ) -> bool:
     """`arrays` are the index's advanced `parts`, and `scalars` those of them with no dimension."""
     # vmap takes a scalar for one more array, which moves the result's dimensions.

@@ -25,7 +25,7 @@ def run_per_sample(
     tensors: GroupTensors,
     draws: Draws,
     func: Callable[..., Any],
-    args: tuple[Any, ...],
+    args: tuple[object, ...],
     kwargs: dict[str, Any],
     written: list[Tensor],
 ) -> Any:
@@ -71,7 +71,7 @@ def _own(value: Any, slices: dict[int, Sequence[Tensor]], position: int) -> Any:
     return slices[id(value)][position] if id(value) in slices else value
 
 
-def _outline(result: Any) -> Hashable:
+def _outline(result: object) -> Hashable:
     """All of a result but the contents of its tensors."""
     if isinstance(result, (list, tuple)):
         return tuple(map(_outline, result))

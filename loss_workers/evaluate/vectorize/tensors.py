@@ -47,7 +47,7 @@ class Selection(NamedTuple):
     index_values: list[Any]  # when it was made; fn may write into the index later
 
 
-def tensors_in(values: Iterable[Any]) -> list[Tensor]:
+def tensors_in(values: Iterable[object]) -> list[Tensor]:
     """The tensors among the values, and inside their lists and tuples."""
     found = []
     for value in values:
@@ -90,7 +90,7 @@ class GroupTensors:
             return plain.expand(self.count, *plain.shape)
         return plain.movedim(dim, 0) if dim else plain
 
-    def record(self, result: Any, operands: Iterable[Any]) -> None:
+    def record(self, result: object, operands: Iterable[object]) -> None:
         """Notes the tensors that an operation returned."""
         for tensor in tensors_in((result,)):
             if is_batched(tensor):
@@ -99,7 +99,7 @@ class GroupTensors:
             else:
                 self.record_common(tensor, operands)
 
-    def record_common(self, tensor: Tensor, operands: Iterable[Any]) -> None:
+    def record_common(self, tensor: Tensor, operands: Iterable[object]) -> None:
         """fn made it, unless it lies in the memory of an operand that fn did not make."""
         if tensor.layout is not _STRIDED:
             return
@@ -118,20 +118,20 @@ class GroupTensors:
         if pair.copy.cdata != pair.source.cdata:
             self._false_copies.append(pair)
 
-    def record_selection(self, copy: Tensor, source: Tensor, index: tuple[Any, ...]) -> None:
+    def record_selection(self, copy: Tensor, source: Tensor, index: tuple[object, ...]) -> None:
         self.record_false_copy(copy, source)
         self._selections[id(copy)] = Selection(
             weakref.ref(copy), source, index, self._values(index)
         )
 
-    def selection_of(self, copy: Any) -> Selection | None:
+    def selection_of(self, copy: object) -> Selection | None:
         """None if it is no selection, or if fn has changed its index since."""
         found = self._selections.get(id(copy))
         if found and found.copy() is copy and self._values(found.parts) == found.index_values:
             return found
         return None
 
-    def is_selection(self, copy: Any, source: Tensor, index: tuple[Any, ...]) -> bool:
+    def is_selection(self, copy: object, source: Tensor, index: tuple[object, ...]) -> bool:
         found = self.selection_of(copy)
         return bool(found and found.source is source and found.index_values == self._values(index))
 
@@ -177,7 +177,7 @@ class GroupTensors:
                 swap_contents(tensor, select(self.rows(tensor)))
         self.batched.clear()
 
-    def _values(self, index: tuple[Any, ...]) -> list[Any]:
+    def _values(self, index: tuple[object, ...]) -> list[Any]:
         return [self.rows(part).tolist() if isinstance(part, Tensor) else part for part in index]
 
     def _made_by_fn(self, tensor: Tensor) -> bool:

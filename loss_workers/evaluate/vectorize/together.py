@@ -65,7 +65,7 @@ def run_together(
     return result, tensors.bytes
 
 
-def _stack(leaf: Any, tensors: GroupTensors) -> Any:
+def _stack(leaf: object, tensors: GroupTensors) -> Any:
     if isinstance(leaf, Tensor):
         return tensors.rows(leaf)
     if isinstance(leaf, _PLAIN) or (type(leaf) is np.ndarray and not leaf.dtype.hasobject):

@@ -80,7 +80,7 @@ def _guard_integers(values: list[Any]) -> None:
                 element.item()
 
 
-def _lists_tensors(value: Any) -> bool:
+def _lists_tensors(value: object) -> bool:
     if isinstance(value, (int, float, slice, str)) or not isinstance(value, Sequence):
         return False
     return any(isinstance(item, Tensor) or _lists_tensors(item) for item in value)

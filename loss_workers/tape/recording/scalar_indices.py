@@ -97,7 +97,7 @@ class ScalarIndexing:
         ]
 
 
-def items_of(index: Any) -> Items:
+def items_of(index: object) -> Items:
     return index if isinstance(index, tuple) else (index,)
 
 
@@ -118,22 +118,22 @@ def _split(x: Tensor, items: Items, places: Places) -> tuple[Tensor, tuple[Tenso
     return view, tuple(items[place].view(1) for place in places)
 
 
-def _is_scalar_index(item: Any) -> bool:
+def _is_scalar_index(item: object) -> bool:
     return isinstance(item, Tensor) and not item.dim() and item.dtype in (torch.int64, torch.int32)
 
 
-def _is_advanced(item: Any) -> bool:
+def _is_advanced(item: object) -> bool:
     return isinstance(item, Tensor) and not _is_scalar_index(item)
 
 
-def _plain(item: Any) -> Any:
+def _plain(item: object) -> Any:
     """The item with numbers for its tensors. Torch has read those, so they are guarded already."""
     if isinstance(item, slice):
         return [_plain(part) for part in (item.start, item.stop, item.step)]
     return int(item) if isinstance(item, Tensor) else item
 
 
-def _width(item: Any) -> int | None:
+def _width(item: object) -> int | None:
     """How many dimensions the item indexes, if that is known."""
     if item is None or item is Ellipsis:
         return 0

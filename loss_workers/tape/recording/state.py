@@ -29,7 +29,7 @@ class RecordingState:
     def refuse(self, cause: str) -> None:
         self.obstacle = self.obstacle or self._blame(cause)
 
-    def attempt(self, action: Callable[..., Result], *arguments: Any) -> Result | None:
+    def attempt(self, action: Callable[..., Result], *arguments: object) -> Result | None:
         """Does a piece of recording, unless the run is refused. No error of it reaches fn."""
         if self.obstacle is not None:
             return None

@@ -38,10 +38,10 @@ class Trace:
     def add(
         self,
         operator: Operator,
-        overload: Any,
-        arguments: tuple[Any, ...],
+        overload: object,
+        arguments: tuple[object, ...],
         keywords: dict[str, Any],
-        result: Any,
+        result: object,
     ) -> None:
         """Records an operation that torch has just carried out."""
         if operator.rule is not None:
@@ -120,7 +120,11 @@ class Trace:
             shadow.why_read_only = "writes into a tensor that shares a NumPy array's memory"
 
     def _add_call(
-        self, operator: Operator, arguments: tuple[Any, ...], keywords: dict[str, Any], result: Any
+        self,
+        operator: Operator,
+        arguments: tuple[object, ...],
+        keywords: dict[str, Any],
+        result: object,
     ) -> None:
         shadows = self.shadows
         changed = [shadows.find(each) for each in _written_tensors(operator, arguments, keywords)]
@@ -142,7 +146,7 @@ class Trace:
             shadows.renew(shadow)
         self.draws |= operator.is_random
 
-    def _saved(self, argument: Any, views: list[View]) -> Any:
+    def _saved(self, argument: object, views: list[View]) -> Any:
         """The argument as a tape holds it."""
         if isinstance(argument, Tensor):
             views.append(self.shadows.view_in_block(argument))
@@ -155,7 +159,7 @@ class Trace:
             raise CannotRecord(f"passes a {type(argument).__name__} to an operator")
         return argument
 
-    def _expected(self, result: Any, made: list[Shadow]) -> Any:
+    def _expected(self, result: object, made: list[Shadow]) -> Any:
         """One item of `CallOperator.results`."""
         if not isinstance(result, Tensor):
             return self._saved(result, [])
@@ -186,7 +190,7 @@ def _shaped_as(tensor: Tensor, rows: Rows) -> Rows:
 
 
 def _written_tensors(
-    operator: Operator, arguments: tuple[Any, ...], keywords: dict[str, Any]
+    operator: Operator, arguments: tuple[object, ...], keywords: dict[str, Any]
 ) -> list[Tensor]:
     written = [
         arguments[position] if position < len(arguments) else keywords.get(name)

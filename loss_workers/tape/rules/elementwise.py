@@ -23,7 +23,7 @@ def formula(names: str) -> Callable[[Formula], Formula]:
 
     def register(function: Formula) -> Formula:
         @rule(names)
-        def apply(operation: Operation, *arguments: Any, **keywords: Any) -> Scalars:
+        def apply(operation: Operation, *arguments: object, **keywords: object) -> Scalars:
             return function(*_operands(operation, arguments), **keywords)
 
         return function
@@ -108,7 +108,7 @@ def add(operation: Operation, x: Tensor, y: Tensor | float, alpha: float = 1) ->
     return total
 
 
-def _sums_gradients(operation: Operation, x: Any, y: Any) -> bool:
+def _sums_gradients(operation: Operation, x: object, y: object) -> bool:
     if not (isinstance(x, Tensor) and isinstance(y, Tensor) and x.numel() >= _SPARSE_SIZE):
         return False
     return x.dtype is y.dtype and x.shape == y.shape and operation.is_in_backward

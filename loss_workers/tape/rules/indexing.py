@@ -154,7 +154,7 @@ def index_put(
     indices: Sequence[Tensor | None],
     values: Tensor,
     accumulate: bool = False,
-    *_: Any,
+    *_: object,
 ) -> Scalars:
     mask = indices[0]
     if len(indices) == 1 and mask is not None and mask.dtype is torch.bool and not values.dim():
@@ -167,7 +167,7 @@ def index_put(
 
 
 @rule("gather")
-def gather(operation: Operation, x: Tensor, dim: int, index: Tensor, **_: Any) -> Scalars:
+def gather(operation: Operation, x: Tensor, dim: int, index: Tensor, **_: object) -> Scalars:
     return _along(operation, x, dim, index).take(operation.read(x))
 
 
@@ -201,7 +201,7 @@ def index_add(
 
 
 @rule("embedding")
-def embedding(operation: Operation, weight: Tensor, indices: Tensor, *_: Any) -> Scalars:
+def embedding(operation: Operation, weight: Tensor, indices: Tensor, *_: object) -> Scalars:
     only_if(indices.is_contiguous())
     return index_select(operation, weight, 0, indices.view(-1))
 

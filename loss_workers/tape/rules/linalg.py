@@ -30,7 +30,7 @@ def solver(names: str) -> Callable[[AnyRule], AnyRule]:
 
     def register(function: AnyRule) -> AnyRule:
         @rule(names)
-        def apply(operation: Operation, *arguments: Any, **keywords: Any) -> Any:
+        def apply(operation: Operation, *arguments: object, **keywords: object) -> Any:
             tensors = [each for each in arguments if isinstance(each, Tensor)]
             only_if(operation.is_floating and all(tensor.numel() for tensor in tensors))
             only_if(max(max(tensor.shape[-2:]) for tensor in tensors) <= LARGEST_MATRIX)
@@ -146,7 +146,7 @@ def _sign_of_swaps(lu: Scalars, pivots: Scalars) -> Scalars:
 
 
 @solver("linalg_inv_ex")
-def inverse(operation: Operation, matrix: Tensor, **_: Any) -> tuple[Scalars, ...]:
+def inverse(operation: Operation, matrix: Tensor, **_: object) -> tuple[Scalars, ...]:
     error, values = _no_error(operation), operation.read(matrix)
     identity = values.with_rows(operation.table.constants(np.eye(matrix.shape[-1])))
     return solve(*factor(operation, values), identity, transposed=False), error
@@ -154,7 +154,7 @@ def inverse(operation: Operation, matrix: Tensor, **_: Any) -> tuple[Scalars, ..
 
 @solver("_linalg_solve_ex")
 def solve_system(
-    operation: Operation, matrix: Tensor, right: Tensor, left: bool = True, **_: Any
+    operation: Operation, matrix: Tensor, right: Tensor, left: bool = True, **_: object
 ) -> tuple[Scalars, ...]:
     only_if(left)
     error, values = _no_error(operation), operation.read(right)
@@ -198,7 +198,7 @@ def log_determinant(operation: Operation, matrix: Tensor) -> tuple[Scalars, ...]
 
 @solver("linalg_cholesky_ex")
 def cholesky(
-    operation: Operation, matrix: Tensor, upper: bool = False, **_: Any
+    operation: Operation, matrix: Tensor, upper: bool = False, **_: object
 ) -> tuple[Scalars, ...]:
     error, given = _no_error(operation), operation.read(matrix)
     lower = (given.transposed if upper else given).copy()
@@ -240,5 +240,5 @@ def solve_cholesky(
 
 
 @rule("_linalg_check_errors")
-def check_errors(operation: Operation, codes: Tensor, *_: Any, **__: Any) -> None:
+def check_errors(operation: Operation, codes: Tensor, *_: object, **__: object) -> None:
     operation.require(operation.read(codes).eq(0), _SINGULAR)

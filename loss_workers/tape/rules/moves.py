@@ -1,7 +1,6 @@
 """Rules for operations that make constants or only move elements. They add no instruction."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import torch
@@ -13,31 +12,31 @@ from .operation import Operation, only_if, rule
 
 @rule("zeros zeros_like new_zeros zero _efficientzerotensor")
 @rule("empty.memory_format empty_like new_empty empty_strided new_empty_strided")
-def make_zeros(operation: Operation, *_: Any, **__: Any) -> Scalars:
+def make_zeros(operation: Operation, *_: object, **__: object) -> Scalars:
     return zeros(operation.table, operation.rounding)
 
 
 @rule("ones ones_like new_ones full full_like new_full scalar_tensor fill.Scalar")
-def make_full(operation: Operation, *_: Any, **__: Any) -> Scalars:
+def make_full(operation: Operation, *_: object, **__: object) -> Scalars:
     result = operation.result
     only_if(0 < result.numel() <= operation.table.widest)
     return operation.operand(result.as_strided((), ()).item())
 
 
 @rule("arange arange.start arange.start_step linspace eye eye.m")
-def make_constant(operation: Operation, *_: Any, **__: Any) -> Scalars:
+def make_constant(operation: Operation, *_: object, **__: object) -> Scalars:
     only_if(operation.result.numel() <= operation.table.widest)
     rows = operation.table.constants(operation.result.numpy())
     return Scalars(operation.table, rows, operation.rounding)
 
 
 @rule("clone _to_copy")
-def clone(operation: Operation, x: Tensor, **_: Any) -> Scalars:
+def clone(operation: Operation, x: Tensor, **_: object) -> Scalars:
     return operation.operand(x)
 
 
 @rule("copy fill.Tensor")
-def copy(operation: Operation, target: Tensor, source: Tensor, *_: Any) -> Scalars:
+def copy(operation: Operation, target: Tensor, source: Tensor, *_: object) -> Scalars:
     return operation.operand(source)
 
 
@@ -66,7 +65,7 @@ def select_backward(
 
 
 @rule("slice_backward diagonal_backward diag_embed tril triu flip roll repeat")
-def move(operation: Operation, x: Tensor, *arguments: Any, **keywords: Any) -> Scalars:
+def move(operation: Operation, x: Tensor, *arguments: object, **keywords: object) -> Scalars:
     """Runs the operator itself on the rows' numbers. Where it fills in zeros, row 0 is right."""
     values = operation.operand(x)
     return values.with_rows(operation.operator(as_tensor(values), *arguments, **keywords).numpy())

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -47,7 +46,9 @@ def first_position(values: Scalars, wanted: Scalars) -> Scalars:
 
 def reduction(names: str, reduce: Callable[[Scalars], Scalars]) -> None:
     @rule(names)
-    def apply(operation: Operation, x: Tensor, dims: Dims = None, *_: Any, **__: Any) -> Scalars:
+    def apply(
+        operation: Operation, x: Tensor, dims: Dims = None, *_: object, **__: object
+    ) -> Scalars:
         return reduce(gather_dims(operation.operand(x), dims))
 
 
@@ -59,13 +60,13 @@ reduction("any any.dim _is_any_true", lambda x: x.reduce(op.OR))
 
 
 @rule("sum sum.dim_IntList")
-def sum_of(operation: Operation, x: Tensor, dims: Dims = None, *_: Any, **__: Any) -> Scalars:
+def sum_of(operation: Operation, x: Tensor, dims: Dims = None, *_: object, **__: object) -> Scalars:
     terms = gather_dims(operation.operand(x), dims)
     return total(terms, None if operation.is_in_backward else 0)
 
 
 @rule("prod prod.dim_int")
-def prod(operation: Operation, x: Tensor, dims: Dims = None, *_: Any, **__: Any) -> Scalars:
+def prod(operation: Operation, x: Tensor, dims: Dims = None, *_: object, **__: object) -> Scalars:
     result = gather_dims(operation.operand(x), dims).reduce(op.MULTIPLY)
     # While it is recorded, the backward takes a formula that spreads NaN otherwise.
     only_if(operation.result.isfinite().all())
@@ -75,13 +76,15 @@ def prod(operation: Operation, x: Tensor, dims: Dims = None, *_: Any, **__: Any)
 
 def extreme(name: str, code: int) -> None:
     @rule(f"{name}.dim")
-    def with_position(operation: Operation, x: Tensor, dim: Dims, *_: Any) -> tuple[Scalars, ...]:
+    def with_position(
+        operation: Operation, x: Tensor, dim: Dims, *_: object
+    ) -> tuple[Scalars, ...]:
         values = gather_dims(operation.read(x), dim)
         best = values.reduce(code)
         return best, first_position(values, best)
 
     @rule(f"arg{name}")
-    def position(operation: Operation, x: Tensor, dim: Dims = None, *_: Any) -> Scalars:
+    def position(operation: Operation, x: Tensor, dim: Dims = None, *_: object) -> Scalars:
         return with_position(operation, x, dim)[1]
 
 
@@ -90,7 +93,7 @@ extreme("min", op.MINIMUM)
 
 
 @rule("logsumexp")
-def logsumexp(operation: Operation, x: Tensor, dims: Dims, *_: Any) -> Scalars:
+def logsumexp(operation: Operation, x: Tensor, dims: Dims, *_: object) -> Scalars:
     values = gather_dims(operation.operand(x), dims)
     largest = values.reduce(op.MAXIMUM)
     shift = where(abs(largest).eq(math.inf), 0, largest)
@@ -99,7 +102,7 @@ def logsumexp(operation: Operation, x: Tensor, dims: Dims, *_: Any) -> Scalars:
 
 @rule("linalg_vector_norm")
 def norm(
-    operation: Operation, x: Tensor, order: float = 2, dims: Dims = None, *_: Any, **__: Any
+    operation: Operation, x: Tensor, order: float = 2, dims: Dims = None, *_: object, **__: object
 ) -> Scalars:
     only_if(order in (1, 2))
     values = gather_dims(operation.operand(x), dims)
@@ -116,7 +119,7 @@ def _along(operation: Operation, x: Tensor, dim: int) -> Scalars:
 
 def running(name: str, code: int, initial: int) -> None:
     @rule(name)
-    def apply(operation: Operation, x: Tensor, dim: int, **_: Any) -> Scalars:
+    def apply(operation: Operation, x: Tensor, dim: int, **_: object) -> Scalars:
         values = _along(operation, x, dim)
         # Torch keeps the running value in float64.
         wide = values.to(op.TO_FLOAT64) if operation.is_floating else values

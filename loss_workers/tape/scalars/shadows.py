@@ -237,7 +237,7 @@ class Shadows:
         shadow.rows, shadow.is_whole, shadow.source = None, False, len(self.sources)
         self.sources.append(Source(len(self.events) - 1, shadow.block, shadow.size))
 
-    def _new(self, storage: Any, dtype: torch.dtype, size: int) -> Shadow:
+    def _new(self, storage: object, dtype: torch.dtype, size: int) -> Shadow:
         shadow = self._by_storage[storage] = Shadow(self._block_count, dtype, size)
         self._block_count += 1
         return shadow
