@@ -82,5 +82,6 @@ def test_troubleshooting_quotes_messages_that_exist():
         for node in ast.walk(ast.parse(path.read_text()))
         if isinstance(node, ast.Constant) and isinstance(node.value, str)
     ]
-    quoted = re.findall(r"^\| `(.+?)` \|", (ROOT / "docs/troubleshooting.md").read_text(), re.M)
+    cells = re.findall(r"^\| `(.+?)` \|", (ROOT / "docs/troubleshooting.md").read_text(), re.M)
+    quoted = [words for cell in cells for words in cell.split("`, `")]
     assert quoted and [words for words in quoted if not any(words in text for text in texts)] == []
