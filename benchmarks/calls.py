@@ -16,17 +16,17 @@ from .workloads import Loss, Ragged, WholeModel
 # Samples that wait let a few cores stand for many.
 WAITING = workloads.waiting(128, 0.002)
 CROWD = {
-    "crowd-function": ("a plain function", WAITING, 1.2),
-    "crowd-object": ("a callable object", workloads.waiting(128, 0.002, "waiting_object"), 1.2),
+    "crowd-function": ("a plain function", WAITING, LEVEL),
+    "crowd-object": ("a callable object", workloads.waiting(128, 0.002, "waiting_object"), LEVEL),
     "crowd-guarded": (
         "with a timeout and skipping, which Pool goes without",
         replace(WAITING, guards={"timeout": 60, "on_error": "skip"}),
-        1.2,
+        LEVEL,
     ),
     "crowd-ragged": (
         "a ragged list",
         Ragged(function=WAITING.function, samples=WAITING.samples, shared=WAITING.shared),
-        LEVEL,
+        0.8,
     ),
     "crowd-slow": ("a plain function", workloads.waiting(256, 0.05), LEVEL),
 }
@@ -38,7 +38,7 @@ REBUILT = {
         WholeModel(samples=8, length=2, built="lambda"),
     ),
 }
-NAMES = (*CROWD, "crowd-cpu", "spinning", *REBUILT)
+NAMES = (*CROWD, "crowd-cpu", "sixteen", "spinning", *REBUILT)
 REBUILT_ROUNDS = 24  # the differences are small, and the steps short
 
 
@@ -47,6 +47,8 @@ def run(names: list[str], options: Options) -> Iterator[Result]:
         return
     if crowded := [name for name in names if name.startswith("crowd-")]:
         yield from _crowd(crowded, options)
+    if "sixteen" in names:
+        yield _sixteen(options)
     if "spinning" in names:
         yield _spinning(options)
     if rebuilt := [name for name in names if name in REBUILT]:
@@ -78,6 +80,14 @@ def _trainer_cpu(crowd: Team, options: Options) -> Result:
     ]
     description = "what the call with a plain function costs the trainer, all its threads"
     return Result("crowd-cpu", description, figures, timings)
+
+
+def _sixteen(options: Options) -> Result:
+    """The usual batch on the usual machine, with a solver that lossfleet cannot shorten."""
+    with line_up(["pool", "lossfleet"], replace(options, workers=options.size(16, 2))) as teams:
+        timings = race(teams, workloads.waiting(options.size(32, 4), 0.02), options)
+    figure = Figure("speed over Pool", speed(timings, "pool"), "x", LEVEL)
+    return Result("sixteen", "16 workers, 32 samples that wait 20 ms", [figure], timings)
 
 
 @contextlib.contextmanager

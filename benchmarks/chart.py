@@ -10,10 +10,14 @@ from typing import Any
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-SHOWN = ("reservoir", "ode", "soft_dtw", "crowd-slow", "large", "sequential")
+SHOWN = (
+    *("compiled-reservoir", "compiled-ode", "compiled-soft_dtw"),
+    *("uneven-sequences", "large", "demo-few"),
+)
 LABELS = {
     "lossfleet": "lossfleet",
-    "lossfleet, no option": "not vectorized",
+    "lossfleet, no option": "no option",
+    "vectorize": "vectorize=True",
     "vmap": "torch.vmap",
     "pool": "Pool",
     "rpc": "torch RPC",
@@ -23,7 +27,8 @@ LABELS = {
     "threads": "threads",
     "loop": "plain loop",
 }
-COLOURS = {"lossfleet": "#d9531e", "lossfleet, no option": "#eda98c", "loop": "#4d5660"}
+COLOURS = {"lossfleet": "#d9531e", "loop": "#4d5660"}
+COLOURS |= dict.fromkeys(("lossfleet, no option", "vectorize"), "#eda98c")
 PEER, INK, FAINT = "#b4bcc6", "#1f2328", "#656d76"
 
 

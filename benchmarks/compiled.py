@@ -14,12 +14,13 @@ from .contender import Choices, Lossfleet
 from .processes import Team
 from .race import CONTENDERS, PROCESS_PEERS, launch, race, speed
 from .results import Figure, Options, Result, Timing
-from .vectorize import PLAIN, SEQUENTIAL, VMAP_ACCEPTS, Sequential, Vmap
+from .vectorize import PLAIN, Sequential, Vmap
 from .workloads import Workload
 
 # Each loss's steps for about 50 ms a sample. Calibration goes on from there.
 _STEPS = {"reservoir": 250, "rotations": 200, "kalman": 130, "soft_dtw": 36, "ode": 70, "crf": 200}
-NAMES = tuple(f"compiled-{name}" for name in SEQUENTIAL)
+NAMES = tuple(f"compiled-{name}" for name in _STEPS)
+VMAP_ACCEPTS = ("rotations", "kalman", "crf")
 COMPILE: dict[str, Any] = {"compile": True}
 VECTORIZED = "vectorize"
 SAMPLE_MS = 50
@@ -92,7 +93,7 @@ def _both_sizes(name: str, teams: dict[str, Team], options: Options) -> Iterator
         shape = " x ".join(map(str, plain.inputs(0).pred.shape[1:]))
         yield Result(
             f"compiled-{name}" + "-16" * (share == 16),
-            f"{share} samples a worker of {name}, with inputs of {shape}: {SAMPLE_MS} ms each",
+            f"compile=True; {share} samples a worker of {SAMPLE_MS} ms, with inputs of {shape}",
             _figures(timings, fastest, share),
             timings,
         )

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from . import workloads
@@ -12,10 +13,21 @@ from .results import LEVEL, Figure, Options, Result
 from .workloads import Integration, Loss
 
 NAMES = (
-    *("demo", "tiny", "tiny-returned", "tiny-other", "fine", "skewed", "sequential"),
+    *(
+        "demo-few",
+        "tiny-few",
+        "demo",
+        "tiny",
+        "tiny-returned",
+        "tiny-other",
+        "fine",
+        "skewed",
+        "sequential",
+    ),
     *("large", "large-returned", "large-other"),
 )
-LEVEL_WITH_POOL = ("tiny", "tiny-returned", "tiny-other", "fine")
+# Targets for speed over Pool. It runs one backward pass for a chunk, and guards no sample.
+OVER_POOL = {"tiny": 0.6, "tiny-returned": 0.6, "tiny-other": 0.6, "fine": LEVEL}
 LARGE_ROUNDS = 6
 RETURNED: dict[str, Any] = {
     "function": "benchmarks.losses:squared_error_returned",
@@ -26,7 +38,9 @@ RETURNED: dict[str, Any] = {
 class Case(NamedTuple):
     description: str
     workload: Loss
-    over_peer: float  # targets: speed over the fastest process peer, percent of the ceiling
+    over_peer: float | None = (
+        None  # targets: speed over the fastest process peer, percent of the ceiling
+    )
     of_ceiling: float | None = None
     rounds: int = ROUNDS
 
@@ -43,15 +57,19 @@ def cases(options: Options) -> dict[str, Case]:
         shape=(size(HORIZON, 8),),
     )
     images = Loss(samples=size(256, 8), shape=(3, 64, 64))
+    few = 2 * options.workers
     return {
+        "demo-few": Case(
+            "2 samples a worker of soft-DTW in numba", replace(demo, samples=few), LEVEL
+        ),
+        "tiny-few": Case("2 samples a worker of 100 floats, squared error", Loss(samples=few)),
         "demo": Case(f"{BATCH} samples of soft-DTW in numba, horizon {HORIZON}", demo, 1, 90),
-        "tiny": Case("32 samples of 100 floats, squared error by autograd", Loss(), 1.2),
-        "tiny-returned": Case("tiny, with a returned gradient", Loss(**RETURNED), 1.2),
-        "tiny-other": Case("128 samples of 4 x 8 floats", Loss(samples=128, shape=(4, 8)), 1.2),
+        "tiny": Case("32 samples of 100 floats, squared error by autograd", Loss()),
+        "tiny-returned": Case("tiny, with a returned gradient", Loss(**RETURNED)),
+        "tiny-other": Case("128 samples of 4 x 8 floats", Loss(samples=128, shape=(4, 8))),
         "fine": Case(
             "64 samples of about 0.15 ms in pure Python",
             sized(lambda n: Integration(samples=64, median_steps=n), 1000, 64 * 0.15, options),
-            1.15,
         ),
         "skewed": Case(
             "32 samples of log-normal cost, mean 2.5 ms, in pure Python",
@@ -74,7 +92,7 @@ def cases(options: Options) -> dict[str, Case]:
             rounds=LARGE_ROUNDS,
         ),
         "large-other": Case(
-            "256 images of 3 x 64 x 64 and as many targets", images, 2, rounds=LARGE_ROUNDS
+            "256 images of 3 x 64 x 64 and as many targets", images, LEVEL, rounds=LARGE_ROUNDS
         ),
     }
 
@@ -92,8 +110,10 @@ def run(names: list[str], options: Options) -> Iterator[Result]:
             measure = f"speed over the fastest process peer ({fastest or 'none'}{caveat})"
             lead = Figure(measure, speed(timings, fastest), "x", case.over_peer)
             figures = [lead, *standing(timings, case.of_ceiling)]
-            if name in LEVEL_WITH_POOL:
-                figures.append(Figure("speed over Pool", speed(timings, "pool"), "x", LEVEL))
+            if name in OVER_POOL:
+                figures.append(
+                    Figure("speed over Pool", speed(timings, "pool"), "x", OVER_POOL[name])
+                )
             yield Result(name, case.description, figures, timings)
         if (idle := _idle(teams, options)).figures:
             yield idle

@@ -1,4 +1,7 @@
-"""``vectorize=True`` beside the loop, the process peers, ``torch.vmap`` and the plain fleet."""
+"""``vectorize=True`` beside the loop, ``torch.vmap`` and the plain fleet.
+
+The suite ``compiled`` times it on the six sequential losses.
+"""
 
 import functools
 import re
@@ -15,20 +18,11 @@ import lossfleet
 
 from .contender import Choices, Contender, Lossfleet
 from .injection import resolve
-from .race import CONTENDERS, PROCESS_PEERS, launch, race, speed
+from .race import launch, race, speed
 from .results import LEVEL, Figure, Options, Result
 from .workloads import Batch, Loss, Step, WholeModel, Workload, drift, noise
 
-SEQUENTIAL = {
-    "reservoir": "the README's reservoir over 100 days",
-    "rotations": "a chain of 40 rotations that places points, then their distances",
-    "kalman": "a Kalman filter's likelihood over 40 steps",
-    "soft_dtw": "soft-DTW that fills a table of 20 x 20 in place",
-    "ode": "torchdiffeq with 40 fixed steps",
-    "crf": "pytorch-crf's likelihood of 40 tags",
-}
-NAMES = (*SEQUENTIAL, "small-model", "computing", "refused", "group-memory")
-VMAP_ACCEPTS = ("rotations", "kalman", "crf")
+NAMES = ("small-model", "computing", "refused", "group-memory")
 ROUNDS = 6
 PLAIN = "lossfleet, no option"
 
@@ -145,11 +139,8 @@ def run(names: list[str], options: Options) -> Iterator[Result]:
     if "lossfleet" not in options.contenders:
         return
     if timed := [name for name in names if name != "group-memory"]:
-        wanted = ["loop", *(PROCESS_PEERS if SEQUENTIAL.keys() & timed else ())]
-        kinds = {name: CONTENDERS[name] for name in wanted if name in options.contenders}
-        with launch(
-            kinds | {"vmap": Vmap, PLAIN: Fleet, "lossfleet": Fleet}, options.workers
-        ) as teams:
+        kinds = {"loop": Contender, "vmap": Vmap, PLAIN: Fleet, "lossfleet": Fleet}
+        with launch(kinds, options.workers) as teams:
             yield from (_time(name, teams, options) for name in timed)
     if "group-memory" in names:
         yield _memory(options)
@@ -158,14 +149,7 @@ def run(names: list[str], options: Options) -> Iterator[Result]:
 def _time(name: str, teams: dict[str, Any], options: Options) -> Result:
     workload: Any
     racing, targets = {"loop", "vmap", PLAIN, "lossfleet"}, {}
-    if name in SEQUENTIAL:
-        from .sequential_losses import problems
-
-        function = f"benchmarks.sequential_losses:{problems(1)[name].fn.__name__}"
-        workload = Sequential(function=function, name=name, steps=options.size(40, 4))
-        description = f"32 samples of {SEQUENTIAL[name]}"
-        racing = {*teams} if name in VMAP_ACCEPTS else {*teams} - {"vmap"}
-    elif name == "small-model":
+    if name == "small-model":
         workload, targets = SmallModel(samples=256), {PLAIN: 5}
         description = "a model of three small layers on 256 samples, with model= and Adam"
     elif name == "computing":
@@ -185,11 +169,6 @@ def _time(name: str, teams: dict[str, Any], options: Options) -> Result:
         for other in ("loop", "vmap", PLAIN)
         if other in timings
     ]
-    if name in SEQUENTIAL:
-        peers = PROCESS_PEERS.keys() & timings.keys()
-        fastest = min(peers, key=lambda peer: timings[peer].median_ms, default=None)
-        measure = f"speed over the fastest process peer ({fastest or 'none'})"
-        figures.insert(0, Figure(measure, speed(timings, fastest), "x", 6))
     return Result(name, description, figures, timings)
 
 
