@@ -1,5 +1,8 @@
 """The private names of torch that lossfleet uses."""
 
+import re
+from pathlib import Path
+
 import pytest
 import torch
 
@@ -15,6 +18,15 @@ def test_this_torch_has_every_private_name():
         except FleetError as error:
             lacking.append(str(error))
     assert lacking == []
+
+
+def test_no_other_file_spells_out_a_private_name():
+    home = Path(torch_internals.__file__).resolve()
+    private = re.compile(r"(?<![\"'\w.])torch(\.\w+)*(\.| import )_[A-Za-z]")
+    sides = [home.parents[1] / side for side in ("gpu_side", "loss_workers", "protocol")]
+    files = [file for side in sides for file in side.rglob("*.py")]
+    assert home in files
+    assert [file for file in files if file != home and private.search(file.read_text())] == []
 
 
 def test_private_attributes_hold_what_the_public_interface_shows():
