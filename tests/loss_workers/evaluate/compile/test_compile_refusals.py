@@ -37,6 +37,7 @@ def test_the_warning_names_the_line_and_trying_stops(fleet):
     summary = fleet.summary()
     assert re.search(r"0 samples replayed.*can have no tape.*\.numpy\(\)", summary)
     assert "compile=True" not in summary
+    assert "'lossfleet." not in summary, "the advice on preloading names a private module"
 
 
 def test_a_number_taken_from_each_sample_ends_the_recordings(inline):
