@@ -57,6 +57,7 @@ class Signature(NamedTuple):
 
     packed_trees: bytes  # first: only once these are equal is it safe to compare the call's scalars
     call: CallPlan
+    store: Store  # the fleet's: the ids of parts mean nothing to another
     purpose: Purpose
     vectorize: int  # as `RequestPlan.vectorize`
     compile: int  # as `RequestPlan.compile`
@@ -83,15 +84,15 @@ class Plan:
     rows_for: Callable[[int], work.Rows]  # the layout of the results of so many units
 
 
-def find_plan(recent: tuple[Plan, ...], signature: Signature, store: Store) -> tuple[Plan, ...]:
+def find_plan(recent: tuple[Plan, ...], signature: Signature) -> tuple[Plan, ...]:
     """Returns the plans to keep. The first of them is the signature's."""
     for at, plan in enumerate(recent):
         if plan.signature == signature:
             return (plan, *recent[:at], *recent[at + 1 :]) if at else recent
-    return (_build(signature, store), *recent[: _KEPT_PLANS - 1])
+    return (_build(signature), *recent[: _KEPT_PLANS - 1])
 
 
-def _build(signature: Signature, store: Store) -> Plan:
+def _build(signature: Signature) -> Plan:
     call, purpose, vectorize = signature.call, signature.purpose, signature.vectorize
     output, rows = _output_rows(signature)
     rows = rows + [_form(spec) for spec in signature.gradients if spec.owner == ROWS]
@@ -128,7 +129,7 @@ def _build(signature: Signature, store: Store) -> Plan:
     return Plan(
         signature=signature,
         request=request,
-        part=store.record([call, request]),
+        part=signature.store.record([call, request]),
         node=node,
         packed_node=codec.pack(node),
         row_columns={form.key: column for column, form in enumerate(rows, 1)},

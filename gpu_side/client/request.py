@@ -116,6 +116,7 @@ class Request:
         signature = Signature(
             call.packed_trees,
             call.plan,
+            call.store,
             self.purpose,
             self.grouping.how,
             self._compile() if call.options.compile else 0,
@@ -126,7 +127,7 @@ class Request:
             [spec for spec in self.gradients if spec.owner < 0],
             last.output,
         )
-        plans = last.plans = find_plan(last.plans, signature, call.store)
+        plans = last.plans = find_plan(last.plans, signature)
         self.exchange = Exchange(
             call,
             plans[0],

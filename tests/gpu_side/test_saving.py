@@ -127,6 +127,20 @@ def test_attach_moves_a_model_between_running_fleets(local, remote):
     assert remote.stats()["calls"] == before + 4
 
 
+def test_loss_that_is_given_another_fleet_uses_no_plan_of_the_first():
+    def fn(x, scale):
+        return (x * scale).sum()
+
+    x = torch.randn(4, 2)
+    # Two new fleets give the same ids to different plans.
+    with lossfleet.Fleet(0) as first, lossfleet.Fleet(0) as second:
+        moved, other = first.loss(fn), second.loss(fn)
+        moved(x, scale=1)
+        other(x, scale=100)
+        moved.fleet = second
+        assert_close(moved(x, scale=1), torch.stack([fn(row, 1) for row in x]).mean())
+
+
 def test_model_from_the_first_release_loads_and_runs(fleet):
     assert_runs_like_the_plain_loop(fleet.attach(load(FORMAT_1)))
 
