@@ -75,6 +75,8 @@ class OpenChunk:
             self.rebuild_keywords()
         if self._graphs_part:
             self.graphs = session.graphs.of_call(self._graphs_part, values.program)
+        else:
+            self.graphs = KeptGraphs()  # Not those of the plan's last chunk.
 
     def rebuild_keywords(self) -> None:
         """Gives fn new copies of the keywords' lists and dicts, since it may have changed them."""

@@ -249,3 +249,24 @@ def test_model_on_a_device_is_audited_and_stays_there(local, accelerator):
         with pytest.warns(UserWarning, match="call 2"):
             criterion.submit(x, gain=on_a_worker).result()
     assert x.grad.device == model[0].weight.grad.device == model[1].running_mean.device == device
+
+
+def test_audit_uses_no_graph_that_a_failed_backward_has_left(inline):
+    def refuse(_):
+        raise ValueError("no backward")
+
+    def fn(x):
+        if x[0] < 0:
+            x.register_hook(refuse)
+        return x.square()
+
+    torch.manual_seed(1)  # The second audit then picks a sample other than 0.
+    layer = inline.layer(fn, stack=False, audit=True)
+    # The failure leaves the other samples' graphs on the worker, for as long as its error lives.
+    outputs = layer(torch.tensor([[-1.0]] + [[1.0]] * 14, requires_grad=True))
+    with pytest.raises(lossfleet.SampleError, match="no backward") as caught:
+        sum(outputs).backward()
+    x = torch.full((15, 1), 3.0, requires_grad=True)
+    sum(layer(x)).backward()
+    assert_close(x.grad, 2 * x.detach())
+    assert caught.value.index == 0
