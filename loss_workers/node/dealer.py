@@ -276,7 +276,7 @@ class Dealer(Generic[AnyChunk]):
     def _run_again(self, group: Group[AnyChunk], cuts: Sequence[int], cause: str) -> None:
         chunk = group.chunk
         self.instructions.append(Undo(group))
-        if chunk.has_failed:
+        if group.stop > chunk.failed_at:
             return
         if not chunk.omit.issuperset(range(group.start, group.stop)):
             chunk.reruns.append(Rerun(group.start, group.stop, cause))
@@ -320,7 +320,7 @@ class Dealer(Generic[AnyChunk]):
         self._settle(chunk, 0.0)
 
     def _enqueue(self, chunk: AnyChunk, start: int, stop: int, in_front: bool = False) -> None:
-        if chunk.over or chunk.has_failed:
+        if chunk.over or stop > chunk.failed_at:
             return
         if not chunk.queue:
             chunk.trainer.waiting.setdefault(chunk.request, []).append(chunk)

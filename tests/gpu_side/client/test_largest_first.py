@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import os
 import time
 
 import pytest
@@ -82,6 +83,19 @@ def test_the_error_names_the_sample_that_the_loop_would(fleet):
 
     with pytest.raises(lossfleet.SampleError, match="ValueError: 40") as caught:
         fleet.map(fn, sequences())
+    assert caught.value.index == 4
+
+
+def test_the_error_names_an_earlier_sample_that_crashes_after_a_larger_one_has_failed(local):
+    def fn(sequence):
+        if len(sequence) == 300:
+            raise ValueError
+        if len(sequence) == 40:
+            time.sleep(0.05)
+            os._exit(3)
+
+    with pytest.raises(lossfleet.WorkerCrashError) as caught:
+        local.map(fn, sequences())
     assert caught.value.index == 4
 
 
