@@ -107,7 +107,7 @@ def test_the_wheel_holds_lossfleet_and_nothing_else(wheel, repository):
     sources = {
         path.relative_to(repository)
         for folder in FOLDERS
-        for path in (repository / folder).rglob("*.py")
+        for path in (repository / folder).rglob("*.*")
     }
     expected = {*sources, "__init__.py", "__main__.py", "py.typed"}
     assert sorted(names) == sorted(f"lossfleet/{name}" for name in expected)
@@ -182,6 +182,8 @@ def test_the_first_example_runs_under_conda_forges_python(wheel, tmp_path):
     path = os.pathsep.join([str(site), *(p for p in sys.path if p.endswith("site-packages"))])
     example = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
     comparison = (
+        "assert fleet.stats()['replayed']\n"
+        "optimizer.zero_grad(); loss = criterion(model(x), y); loss.backward()\n"
         "expected = sum(map(my_loss, model(x), y)) / len(x)\n"
         "gradient, = torch.autograd.grad(expected, model.weight)\n"
         "torch.testing.assert_close((loss, model.weight.grad), (expected, gradient))\n"
