@@ -141,6 +141,7 @@ WAITING = "waiting"  # its tape is yet to be recorded
 COMPARED = "compared"  # a replay was held against it
 SLOWER = "slower"  # its tape was dropped for being slow
 REFUSED = "refused"  # it can have no tape
+UNIQUE = "unique"  # only in `check`'s trial: its tape was recorded on it, and has fitted no other
 
 
 class NotReplayed(NamedTuple):

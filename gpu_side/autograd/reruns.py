@@ -13,12 +13,15 @@ from ..client.request import Request
 from ..client.results import Results
 from .outputs import loss_dtype
 
+_MAGNIFIES = " If fn magnifies rounding errors, as a chaotic system does, leave out compile=True."
+
 
 def compare_reruns(first: Request, later: Results) -> None:
     results, call = first.exchange.results, first.call
     precision = loss_dtype(call, results) if call.options.kind == LOSS else None
     # A forward that was replayed has rounded otherwise, and fn may have magnified that.
-    power = 0.25 if first.exchange.plan.request.compile else 0.5
+    is_compiled = first.exchange.plan.request.compile
+    power = 0.25 if is_compiled else 0.5
     for index, arrays in sorted(later.redone.items()):
         if not all(
             _agree(results.array(key, index), now, precision, power) for key, now in arrays.items()
@@ -26,7 +29,8 @@ def compare_reruns(first: Request, later: Results) -> None:
             raise SampleError(
                 f"sample {index} had to run again for backward, and gave another output, "
                 "so its gradient would be wrong. fn must depend only on its inputs and on "
-                "the global random generators, not on time or on state in the worker.",
+                "the global random generators, not on time or on state in the worker."
+                + (_MAGNIFIES if is_compiled else ""),
                 index,
             )
 

@@ -13,7 +13,7 @@ import torch
 
 from ...protocol.errors import FleetError
 from ...protocol.plans import AUTOGRAD
-from ...protocol.work import COMPARED, NEEDS_NUMBA, NEW, WAITING
+from ...protocol.work import COMPARED, NEEDS_NUMBA, NEW, UNIQUE, WAITING
 from ..client.compiling import DETERMINISTIC
 from ..client.history import History
 from ..inputs.call import Options
@@ -21,6 +21,10 @@ from .report import Trial
 
 _TIMED_STEPS = 3
 _MOST_WARMING_STEPS = 20
+_NOTHING_RECURS = (
+    "most of them differ from all others in a shape, a Python value, a NumPy array or a number "
+    "taken from a tensor. Only what recurs tens of times in a run gets a tape"
+)
 
 # Runs the call, with its backward, under those options and with that history.
 Step = Callable[[Options, History], object]
@@ -38,8 +42,12 @@ class _Option(NamedTuple):
 def _obstacle_to_compiling(history: History) -> str:
     if torch.are_deterministic_algorithms_enabled():
         return DETERMINISTIC
-    causes = (each.compiling.cause for each in history.requests.values())
-    return next(filter(None, causes), "")
+    states = [each.compiling for each in history.requests.values()]
+    if causes := [each.cause for each in states if each.cause]:
+        return causes[0]
+    # A trial repeats one batch, so even a tape that fits only its own sample is replayed.
+    is_unique = any(each.not_replayed.get(UNIQUE, 0) > max(1, each.replayed) for each in states)
+    return _NOTHING_RECURS if is_unique else ""
 
 
 def _is_recording(history: History) -> bool:

@@ -56,11 +56,18 @@ class History:
             shared=self.shared,
             warned=self.warned if warned else Once(),
             inherited=self.vectorizing,
+            disagreement=self.disagreement,
         )
 
     def last_request(self, order: int, with_gradients: bool, together: bool) -> LastRequest:
         kind = order, with_gradients, together
         return self.requests.get(kind) or self.requests.setdefault(kind, LastRequest())
+
+    @property
+    def obstacle_to_compiling_backward(self) -> str:
+        """Why first derivatives have stopped trying tapes; or ""."""
+        last = self.requests.get((1, True, False))
+        return last.compiling.cause if last else ""
 
     def hold_parts(self, call: Call, bundles: list[Part]) -> None:
         """Keeps a call's parts on the nodes, so that only what has changed travels again."""

@@ -152,7 +152,11 @@ class Request:
         """Why the workers are not even to try tapes; or ""."""
         if self.call.plan.settings.deterministic:
             return DETERMINISTIC
-        return self.history.disagreement or self.last.compiling.cause
+        cause = self.history.disagreement or self.last.compiling.cause
+        if self.purpose == _VALUE_AND_GRAPH:
+            # A replay keeps no graph, so a backward without a tape would run the forward again.
+            return cause or self.history.obstacle_to_compiling_backward
+        return cause
 
     def _compile(self) -> int:
         """As `RequestPlan.compile`. Second derivatives run as they are."""

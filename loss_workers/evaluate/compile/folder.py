@@ -122,6 +122,11 @@ class KeyFolder:
             return False
         return True
 
+    def remove(self, name: str) -> None:
+        with contextlib.suppress(OSError):
+            for file in Path(self._path).glob(f"{name}.*"):
+                file.unlink(missing_ok=True)
+
     def refuse(self, cause: str) -> None:
         self._write(f"{secrets.token_hex(8)}.refused", cause)
         _trim(self._root, self._path)

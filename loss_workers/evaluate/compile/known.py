@@ -32,6 +32,7 @@ class Branch:
     comparisons: int  # on the whole node. The first makes the tape trusted
     seconds: float = 0.0  # of this worker's replays since the last of those
     served: int = 0  # samples
+    misses: int = 0  # samples that no tape has fitted, since this one last served
     has_lasted: bool = False  # it has served in a later chunk, or paid for its recording
 
     @property
@@ -39,8 +40,14 @@ class Branch:
         interval = _FIRST_INTERVAL << min(self.comparisons - 1, _MOST_DOUBLINGS)
         return self.seconds >= interval * self.layout.plain_seconds
 
+    @property
+    def is_spent(self) -> bool:
+        """Whether it has paid for its recording and then fallen out of use."""
+        return min(self.served, self.misses) >= RECORDING_COST
+
     def note_served(self, chunk: int) -> None:
         self.served += 1
+        self.misses = 0
         if chunk != self.first_chunk or self.served >= RECORDING_COST:
             self.has_lasted = True
 
@@ -50,8 +57,8 @@ class KnownKey:
 
     def __init__(self, folder: KeyFolder, chunk: int) -> None:
         self.folder = folder
-        self.branches: list[Branch] = []  # those that serve most come first
-        self.misses = 0.0  # since the key's last tape appeared
+        self.branches: list[Branch] = []  # those that have served lately, and most, come first
+        self.misses = 0  # since the key's last tape appeared
         self.first_chunk = chunk
         self.refreshed_in = -1  # a chunk
         self.is_dropped = False
@@ -73,7 +80,7 @@ class KnownKey:
             if (comparisons := listing.comparisons.pop(branch.name)) != branch.comparisons:
                 branch.comparisons, branch.seconds = comparisons, 0.0
         if self.branches and is_first_use:
-            self.branches.sort(key=lambda branch: -branch.served)
+            self.branches.sort(key=lambda branch: (branch.misses, -branch.served))
             self.folder.note_use()
         added = [self._add(name, count, chunk) for name, count in listing.comparisons.items()]
         return any(added)
@@ -83,7 +90,26 @@ class KnownKey:
         self.folder.drop(cause)
         self.branches, self.is_dropped, self.refusal = [], True, cause
 
-    def has_enough_branches(self, is_trial: bool) -> bool:
+    def note_miss(self) -> None:
+        self.misses += 1
+        for branch in self.branches:
+            branch.misses += 1
+
+    def make_room(self, is_trial: bool) -> bool:
+        """Returns whether one more tape may be recorded.
+
+        If fn reads a number that changes now and then, such as the epoch, an old tape makes way.
+        """
+        if not self._has_enough_branches(is_trial):
+            return True
+        spent = [branch for branch in self.branches if branch.is_spent]
+        if spent:
+            oldest = max(spent, key=lambda branch: branch.misses)
+            self.folder.remove(oldest.name)
+            self.branches.remove(oldest)
+        return bool(spent)
+
+    def _has_enough_branches(self, is_trial: bool) -> bool:
         """Whether one more would not pay, as when fn takes a number from a tensor.
 
         A trial is too short to show that a tape lasts, so there it need only fit another sample.
@@ -103,7 +129,7 @@ class KnownKey:
             return False
         branch = Branch(name, Replayer(tape), layout, tape.draws, tape.nbytes, chunk, comparisons)
         self.branches.append(branch)
-        self.misses = 0.0
+        self.misses = 0
         return True
 
 

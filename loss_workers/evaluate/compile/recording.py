@@ -16,6 +16,7 @@ from ..chunk import OpenChunk
 from ..gradients import autograd
 from ..gradients.autograd import Cotangents, Gradients
 from ..graphs import KeptForward
+from ..outputs import take_apart
 from ..sample import Sample
 from ..steps import Steps
 from . import hidden_state, keys
@@ -111,6 +112,11 @@ class Recording:
 
     def _record(self, fields: dict[str, Any]) -> tuple[Tape, Layout] | Obstacle:
         forward = self._steps.evaluate(self._sample, self._recorded(self._chunk.loaded.fn))
+        if not self._is_loss:
+            # A number among a layer's outputs becomes a tensor, which the tape must see made.
+            call = self._chunk.call._replace(has_aux=False)
+            with self._recorder:
+                forward.output.values = take_apart(call, forward.output.returned).values
         gradients = self._backward(forward)
         if isinstance(gradients, Obstacle):
             return gradients
@@ -192,7 +198,9 @@ class Recording:
             replayed = layout.result(arrays, self._is_loss)
             seconds.append(perf_counter() - began)
         layout = layout._replace(
-            recorded_inputs=keys.hash_of(b"", inputs), replay_seconds=min(seconds)
+            recorded_sample=sample.index,
+            recorded_inputs=keys.hash_of(b"", inputs),
+            replay_seconds=min(seconds),
         )
         return Recorded(tape, layout, difference(replayed, plain, self._is_loss))
 

@@ -45,6 +45,7 @@ class Layout(NamedTuple):
     aux_tensors: list[str]  # the keys of those among them that the tape computes
     gradients: dict[str, bool]  # by key, whether it is that of a shared tensor
     fields: dict[str, Any]
+    recorded_sample: int = 0  # its index
     recorded_inputs: bytes = b""  # their hash
     plain_seconds: float = 0.0  # of a sample that runs as it is
     replay_seconds: float = 0.0

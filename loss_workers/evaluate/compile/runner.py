@@ -9,7 +9,16 @@ from typing import NamedTuple, TypeAlias
 from ....protocol import seeding, work
 from ....protocol.codec import Array
 from ....protocol.plans import LOSS, RECORD_AT_ONCE
-from ....protocol.work import COMPARED, NEEDS_NUMBA, NEW, REFUSED, SLOWER, WAITING, NotReplayed
+from ....protocol.work import (
+    COMPARED,
+    NEEDS_NUMBA,
+    NEW,
+    REFUSED,
+    SLOWER,
+    UNIQUE,
+    WAITING,
+    NotReplayed,
+)
 from ...tape import Obstacle, load_kernels
 from .. import finite
 from ..gradients.autograd import Cotangents
@@ -45,7 +54,7 @@ class Compiler:
         self._steps, self._chunk, self._known = steps, steps.chunk, known
         self._run_as_it_is = run_as_it_is
         self._is_loss = steps.chunk.call.kind == LOSS
-        self._patience = 0 if steps.chunk.request.compile == RECORD_AT_ONCE else RECORDING_COST
+        self._is_trial = steps.chunk.request.compile == RECORD_AT_ONCE
         self._keys: keys.Keys | None = None
         self._shared: list[Array] | None = None  # the tapes' shared inputs, in this ticket
         # What the trainer has not been told yet.
@@ -79,6 +88,9 @@ class Compiler:
             self._compare(known, replay, sample, cotangents)
         else:
             self._write(sample, replay.result)
+            is_own_tape = sample.index == replay.branch.layout.recorded_sample
+            if self._is_trial and is_own_tape and not replay.branch.comparisons:
+                self._not_replayed[UNIQUE] += 1
 
     def end_ticket(self, unit: int) -> None:
         """Tells the trainer of the samples that were not replayed. A warm ticket has none."""
@@ -160,10 +172,10 @@ class Compiler:
     def _run_without_tape(
         self, known: KnownKey, sample: Sample, cotangents: Cotangents, stop: Obstacle | None
     ) -> None:
-        is_hopeless = known.refusal or known.has_enough_branches(is_trial=not self._patience)
-        if not is_hopeless and known.misses >= self._patience:
+        is_hopeless = known.refusal or not known.make_room(self._is_trial)
+        if not is_hopeless and (self._is_trial or known.misses >= RECORDING_COST):
             self._record(known, sample.unit, cotangents)
-        known.misses += 1
+        known.note_miss()
         self._run_as_it_is(self._steps, sample)
         if known.refusal == _IS_SLOWER:
             self._not_replayed[SLOWER] += 1

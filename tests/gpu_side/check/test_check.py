@@ -296,5 +296,17 @@ def test_report_names_the_line_that_prevents_compiling(inline):
     assert f"test_check.py, line {fn.__code__.co_firstlineno + 1})" in trial.obstacle
 
 
+def test_compiling_is_not_advised_if_each_sample_needs_its_own_tape(inline):
+    def fn(x, label):
+        for _ in range(20):
+            x = x.sin() + label
+        return x.sum()
+
+    report = check(inline.loss(fn), batch(3, 3), [0.1, 0.2, 0.3])
+    assert report.best_option != "compile"
+    assert "differ from all others" in report.trials[0].obstacle
+    assert not check(inline.loss(fn), batch(3, 3), torch.rand(3)).trials[0].obstacle
+
+
 def test_vectorizing_is_not_tried_with_a_hand_written_gradient(local):
     assert "vectorize" not in str(check(local.loss(cubic, grad="returned"), batch(4, 3)))

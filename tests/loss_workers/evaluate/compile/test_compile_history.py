@@ -1,5 +1,6 @@
 """No tape outlives a change in what fn reads, over histories of calls."""
 
+import functools
 import random
 
 import numpy as np
@@ -8,6 +9,8 @@ import torch
 from plain import leaf
 from tapes import BATCH, against_loop, batch, note_run, recurrence, replayed_in, runs, warm
 from torch import nn
+
+from lossfleet.loss_workers.evaluate.compile import known
 
 pytestmark = pytest.mark.filterwarnings("error:.*cannot be compiled")
 
@@ -92,6 +95,17 @@ def test_each_common_number_of_rounds_gets_a_tape(fleet):
 
     criterion = fleet.loss(settle, compile=True)
     warm(fleet, lambda: against_loop(criterion, settle, *batch()), most_steps=120)
+
+
+def test_the_tapes_of_past_epochs_make_way(inline, monkeypatch):
+    def fn(x, target, epoch):
+        return recurrence(x, target) * int(epoch)
+
+    monkeypatch.setattr(known, "_MOST_BRANCHES", 2)
+    criterion = inline.loss(fn, compile=True)
+    for epoch in torch.arange(1, 5):
+        step = functools.partial(against_loop, criterion, fn, *batch(40, 2), epoch=epoch)
+        warm(inline, step, samples=39)
 
 
 def test_nothing_is_recorded_before_it_would_pay(inline, caplog):

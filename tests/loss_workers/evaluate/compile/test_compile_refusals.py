@@ -11,7 +11,7 @@ import pytest
 import scripts
 import torch
 from plain import assert_same, loop
-from tapes import BATCH, against_loop, batch, recurrence, replayed_in, warm
+from tapes import BATCH, against_loop, batch, note_run, recurrence, replayed_in, runs, warm
 
 
 def only_warning(fleet, step, steps=8):
@@ -124,6 +124,10 @@ def test_a_tape_that_disagrees_is_dropped(inline, monkeypatch):
     against_loop(criterion, fn, *batch())
     # The tape without gradients has not been compared, but is as wrong.
     torch.testing.assert_close(evaluate(*samples), loop(fn, *samples).mean().detach())
+    # A loss that is built anew at every step must not take it up again.
+    criterion = inline.loss(fn, compile=True)
+    with pytest.warns(UserWarning, match="a replay differed"):
+        torch.testing.assert_close(evaluate(*samples), loop(fn, *samples).mean().detach())
 
 
 def test_a_tape_that_fits_only_its_own_sample_is_never_trusted(inline):
@@ -135,6 +139,24 @@ def test_a_tape_that_fits_only_its_own_sample_is_never_trusted(inline):
 
     criterion = inline.loss(fn, compile=True)
     assert only_warning(inline, lambda: against_loop(criterion, fn, *batch()), steps=4)
+
+
+def test_a_forward_keeps_its_graph_if_the_backward_can_have_no_tape(inline, caplog):
+    def fn(x):
+        note_run()
+        y = x.cumsum(0).tanh()
+        if y.requires_grad:
+            y.register_hook(lambda gradient: torch.from_numpy(gradient.numpy()))
+        return y
+
+    layer, (x, _) = inline.layer(fn, compile=True), batch()
+    with pytest.warns(UserWarning, match="the backward of .* cannot be compiled"):
+        for _ in range(4):
+            assert_same(layer(x), loop(fn, x), [x])
+    output = layer(x)
+    assert runs(caplog, lambda: output.sum().backward()) == 0
+    with torch.no_grad():
+        warm(inline, lambda: layer(x))
 
 
 def test_deterministic_algorithms_give_the_plain_bits(inline):

@@ -42,14 +42,16 @@ def test_a_layer_replays_in_both_directions(fleet, caplog):
         states = [x[0]]
         for step in x[1:]:
             states.append(torch.tanh(decay * states[-1] + step))
-        return {"all": torch.stack(states), "sign": x[0] > 0, "last": states[-1]}
+        return {"all": torch.stack(states), "sign": x[0] > 0, "last": states[-1], "steps": len(x)}
 
     layer = fleet.layer(smooth, compile=True)
 
     def step():
         x, decay = leaf(BATCH, 4), leaf()
         plain = [smooth(each, decay) for each in x]
-        plain = {key: torch.stack([each[key] for each in plain]) for key in plain[0]}
+        plain = {
+            key: torch.stack([torch.as_tensor(each[key]) for each in plain]) for key in plain[0]
+        }
         return runs(caplog, lambda: assert_same(layer(x, decay=decay), plain, [x, decay]))
 
     assert step() == BATCH
