@@ -1,12 +1,24 @@
-"""How long a function's samples take on one node. A chunk brings this along, and its reply adds."""
+"""How long a function's samples take on one node.
+
+The trainer keeps a `Cost` for each node and sends it with each chunk. A `Timing` comes back.
+"""
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 # How many of the earlier samples an estimate rests on.
 _MEMORY = 48
 # Evening out fewer seconds than this costs more in tickets than it gains.
 WORTH_A_TICKET = 0.001
+
+
+class Timing(NamedTuple):
+    """How many units of a group or a chunk have run, and how long they took."""
+
+    ran: int = 0
+    seconds: float = 0.0  # the sum of their times
+    squares: float = 0.0  # the sum of the squares of their times
 
 
 @dataclass(slots=True)
@@ -37,8 +49,9 @@ class Cost:
         """Whether the samples' standard deviation is more than that."""
         return self.squares / self.weight - self.mean**2 > seconds**2
 
-    def observe(self, count: int, seconds: float, squares: float, first_run: bool) -> None:
-        """`first_run`: nothing was known when these samples were handed out."""
+    def observe(self, timing: Timing, first_run: bool) -> None:
+        """Adds new samples. `first_run`: nothing was known when they were handed out."""
+        count, seconds, squares = timing
         if count <= 0 or not 1e-9 < seconds < 1e9 or (first_run and not self.provisional):
             return
         kept = min(1.0, _MEMORY / self.weight) if self.weight else 0.0

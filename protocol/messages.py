@@ -80,13 +80,11 @@ class ChunkMessage(NamedTuple):
     """
 
     id: int
-    request: int
+    request: int  # equal for the chunks of one request
     plan: bytes  # for `read_node_plan`
     start: int
     stop: int
-    # For the workers alone: the plan's part, the seed, the offset of the samples' indices, the part
-    # that graphs are kept under or 0, and the bundles of each of the plan's inputs.
-    body: list[int]
+    body: list[int]  # for the workers alone: a packed `tickets.ChunkBody`
     # The samples' inputs; or from a local trainer, the address and the size of each.
     inputs: list[Array]
     inputs_at: list[int]
@@ -99,13 +97,13 @@ class ChunkMessage(NamedTuple):
     results_size: int
     results_at: int
     sum_at: int
-    cost: list[float]  # the numbers of a `Cost`
+    cost: list[float]  # a `Cost`'s weight, seconds and squares
     omit: list[int]  # units that an earlier request skipped
     first: list[int]  # units to start before the others, each alone; with blocks, their starts
     together: int  # if not 0, a group's samples run at once, and there should be up to so many
     graphs: int  # if not 0, workers keep their graphs, and the node the inputs, under this part
     follows: int  # if not 0, the chunk whose inputs come first and whose groups to follow
-    trace: bool
+    trace: bool  # the reply is to say when each group ran
     more: bool  # the request has more to send, and waits for a Begun
 
 
@@ -160,8 +158,8 @@ class Reply(NamedTuple):
     sum: list[SumPiece]  # unless it lies in the trainer's own block
     failures: list[UnitFailure]  # those that no worker lived to record
     retries: list[Rerun]
-    ran: int
-    seconds: float  # the sum of the units' running times
+    ran: int  # this and the next two are a `Timing`
+    seconds: float
     squares: float
     held: float  # seconds from the chunk's arrival to this reply
     groups: list[GroupTime]  # only for a trace
@@ -169,7 +167,7 @@ class Reply(NamedTuple):
 
 
 class Drop(NamedTuple):
-    """When no chunk or reply is there to carry the news.
+    """News of what can be freed, when there is no chunk or reply to carry it.
 
     To a node: parts to forget. From a node: the parts and chunks that no worker touches any more.
     """

@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 from .codec import Array
 from .messages import NOWHERE
 
-# A trainer's number, above the id that it gave a part, makes that id unique on the node.
+# A part's key on the node is its trainer's number, shifted by this many bits, plus its id.
 PART_BITS = 40
 
-# Each is written at once, and no system promises that of more than 512 bytes.
+# A ticket or a report is one write to a pipe. On some systems only 512 bytes are written whole.
 REPORT = struct.Struct("<6q2d")
 _FIELDS = 8  # of a Ticket, before its drops
 MOST_DROPS = 512 // 8 - _FIELDS
@@ -33,7 +33,7 @@ class Ticket(NamedTuple):
     stop: int = 0
     sum_at: int = NOWHERE  # the address of the sum that shared gradients are added to
     one_by_one: int = 0  # if not 0, even where the request would run them together
-    drops: tuple[int, ...] = ()  # each is a trainer's number, above a part's id
+    drops: tuple[int, ...] = ()  # the keys of parts
 
     def pack(self) -> bytes:
         return array.array("q", self[:-1] + self.drops).tobytes()
@@ -44,6 +44,24 @@ class Ticket(NamedTuple):
         return cls._make((*numbers[:_FIELDS], numbers[_FIELDS:]))
 
 
+class ChunkBody(NamedTuple):
+    """What a trainer tells the workers of a chunk. The node passes it on as plain integers."""
+
+    plan: int  # the part with the `CallPlan` and the `RequestPlan`
+    seed: int
+    offset: int  # in a stream of calls, how many samples came before
+    graphs: int  # the part that the call's graphs are kept under, or 0
+    bundles: list[int]  # the parts with shared tensors: the inputs', then each order's cotangents'
+
+    def pack(self) -> list[int]:
+        return [self.plan, self.seed, self.offset, self.graphs, *self.bundles]
+
+    @classmethod
+    def unpack(cls, numbers: list[int]) -> "ChunkBody":
+        plan, seed, offset, graphs, *bundles = numbers
+        return cls(plan, seed, offset, graphs, bundles)
+
+
 class Manifest(NamedTuple):
     """Where a chunk lies in shared memory. It is only integers, which are quick to read."""
 
@@ -51,20 +69,25 @@ class Manifest(NamedTuple):
     start: int
     stop: int
     results: list[int]  # address and size
-    body: list[int]  # as in the message
+    body: list[int]  # a packed `ChunkBody`
     inputs: list[int]  # the address and size of each
     parts: list[int]  # the id, address and size of each
 
     def pack(self) -> list[int]:
-        lengths = len(self.body), len(self.inputs)
-        return [*self[:3], *self.results, *lengths, *self.body, *self.inputs, *self.parts]
+        fixed = self.trainer, self.start, self.stop, *self.results, len(self.body), len(self.inputs)
+        return [*fixed, *self.body, *self.inputs, *self.parts]
 
     @classmethod
     def unpack(cls, numbers: list[int]) -> "Manifest":
-        inputs = 7 + numbers[5]
-        parts = inputs + numbers[6]
-        lists = numbers[3:5], numbers[7:inputs], numbers[inputs:parts], numbers[parts:]
-        return cls._make((*numbers[:3], *lists))
+        trainer, start, stop, results_at, results_size, body_length, inputs_length, *rest = numbers
+        parts_at = body_length + inputs_length
+        body, inputs, parts = rest[:body_length], rest[body_length:parts_at], rest[parts_at:]
+        return cls(trainer, start, stop, [results_at, results_size], body, inputs, parts)
+
+    def part_places(self) -> dict[int, list[int]]:
+        """The address and size of each part, by its id."""
+        parts = self.parts
+        return {parts[at]: parts[at + 1 : at + 3] for at in range(0, len(parts), 3)}
 
 
 # What a report says.
@@ -76,7 +99,7 @@ FORKED, EXITED, STOPPED, CONTINUED, NOT_FORKED = 5, 6, 7, 8, 9  # from the templ
 
 
 class WorkerReport(NamedTuple):
-    """What a worker says when it is ready or has ended a ticket, or its template of it."""
+    """What the node hears from a worker, or from the template about a worker."""
 
     event: int
     worker: int
@@ -133,7 +156,7 @@ class Board:
         self._cells[_TICKET] = ticket
 
     def begin(self, doing: int, limit: float) -> bool:
-        """`doing` is a unit, or what stands for none. `limit` is in seconds, or 0.
+        """`doing` is a unit, or LOADING, CLOSING or SEVERAL. `limit` is in seconds, or 0.
 
         Returns whether the ticket has been cancelled.
         """

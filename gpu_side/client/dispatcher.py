@@ -11,6 +11,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from ...protocol.codec import Array
+from ...protocol.cost import Timing
 from ...protocol.errors import FleetError, ProtocolError
 from ...protocol.messages import (
     TIMEOUT,
@@ -208,7 +209,8 @@ class Dispatcher:
             text = f"a reply from node {node.name} cannot be used: {error}"
             self._fail(request, ProtocolError(text))
             return
-        self._scheduler.chunk_done(chunk, (reply.ran, reply.seconds, reply.squares), failure, now)
+        timing = Timing(reply.ran, reply.seconds, reply.squares)
+        self._scheduler.chunk_done(chunk, timing, failure, now)
         counts = node.counts
         counts["chunks"] += 1
         counts["samples"] += reply.ran

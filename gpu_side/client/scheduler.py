@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
-from ...protocol.cost import Cost
+from ...protocol.cost import Cost, Timing
 from ...protocol.messages import GONE, NODE_CRASH
 from ...protocol.network.connection import LANES
 from .assignments import Assignment, Failure, KeptChunk, NodeLoad, RequestState, Speed
@@ -124,13 +124,8 @@ class Scheduler:
         self._hand_out(now)
 
     def chunk_done(
-        self,
-        chunk: Assignment,
-        timing: tuple[int, float, float],
-        failure: Failure | None,
-        now: float,
+        self, chunk: Assignment, timing: Timing, failure: Failure | None, now: float
     ) -> None:
-        """`timing` has the units that ran, their seconds, and the sum of the squares of those."""
         request = chunk.request
         self._take_from_node(chunk)
         request.flights.remove(chunk)
@@ -138,7 +133,7 @@ class Scheduler:
             speed = request.speeds[chunk.node] = Speed()
         if chunk.probe:
             speed.cost = Cost()
-        speed.cost.observe(*timing, first_run=not chunk.seconds)
+        speed.cost.observe(timing, first_run=not chunk.seconds)
         if failure:
             self._fail(request, failure, now)
         self._settle(request, now)

@@ -7,7 +7,7 @@ import numpy as np
 from ...protocol.codec import Array
 from ...protocol.machine.memory import Machine
 from ...protocol.plans import CallPlan, RequestPlan
-from ...protocol.tickets import Manifest
+from ...protocol.tickets import ChunkBody, Manifest
 from .graphs import KeptGraphs
 from .loading.loaded import Loaded
 from .loading.session import Session
@@ -45,9 +45,10 @@ class OpenChunk:
         assert self.values.loaded
         return self.values.loaded
 
-    def enter(self, manifest: Manifest) -> None:
+    def enter(self, manifest: Manifest, body: ChunkBody) -> None:
         """Takes another chunk's inputs. It runs none of the user's code; `load` does."""
-        _, self.seed, self.offset, self._graphs_part, *self._bundles = manifest.body
+        self.seed, self.offset = body.seed, body.offset
+        self._graphs_part, self._bundles = body.graphs, body.bundles
         pieces, memory, inputs = self.request.pieces, self._memory, manifest.inputs
         self.first_sample = manifest.start // pieces
         count = (manifest.stop - 1) // pieces + 1 - self.first_sample

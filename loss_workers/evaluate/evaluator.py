@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, BinaryIO
 
 from ...protocol import work
+from ...protocol.cost import Timing
 from ...protocol.machine.memory import Machine
 from ...protocol.messages import RAISED, UNLOADABLE
 from ...protocol.settings import class_name
@@ -18,6 +19,7 @@ from ...protocol.tickets import (
     PART_BITS,
     RETURNED,
     Board,
+    ChunkBody,
     Manifest,
     Ticket,
     WorkerReport,
@@ -29,7 +31,7 @@ from .gradients.observer import OBSERVER
 from .loading.process import Process
 from .loading.session import Session
 from .logs import Logs
-from .loop import SampleLoop, Timing
+from .loop import SampleLoop
 from .tracebacks import explain, type_name, with_versions
 from .writer import Mailbox, Writer
 
@@ -164,17 +166,16 @@ class Evaluator:
             manifest = Manifest.unpack(view[at : at + ticket.manifest_size].cast("q").tolist())
             if (session := self._sessions.get(manifest.trainer)) is None:
                 session = self._sessions[manifest.trainer] = Session(self._process, memory)
-            parts, plan = manifest.parts, manifest.body[0]
-            for at in range(0, len(parts), 3):
-                session.parts.places[parts[at]] = parts[at + 1 : at + 3]
-            if (loop := self._loops.get((manifest.trainer, plan))) is None:
-                chunk = OpenChunk(session, memory, plan)
+            session.parts.places.update(manifest.part_places())
+            body = ChunkBody.unpack(manifest.body)
+            if (loop := self._loops.get((manifest.trainer, body.plan))) is None:
+                chunk = OpenChunk(session, memory, body.plan)
                 writer = Writer(chunk, memory, self._mailbox)
                 tapes = self._tapes if chunk.request.compile else None
-                loop = self._loops[manifest.trainer, plan] = SampleLoop(
+                loop = self._loops[manifest.trainer, body.plan] = SampleLoop(
                     chunk, writer, self._board, self._fail, tapes
                 )
-            loop.load(manifest)
+            loop.load(manifest, body)
         except BaseException as error:
             self._fail(ticket.start, error, True, UNLOADABLE)
             return None
@@ -196,7 +197,7 @@ class Evaluator:
             self._failed_at = unit
 
     def _sample(self) -> int | None:
-        unit = self._board.read()[1]
+        unit = self._board.read().doing
         return self._loop.index(unit) if self._loop and unit >= 0 else None
 
     def _remember(

@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from time import perf_counter
-from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
 from ...protocol import work
+from ...protocol.cost import Timing
 from ...protocol.plans import PERTURBED, VJP, CallPlan, Mode, RequestPlan
-from ...protocol.tickets import LOADING, Board, Manifest, Ticket
+from ...protocol.tickets import LOADING, Board, ChunkBody, Manifest, Ticket
 from .chunk import OpenChunk
 from .gradients import draws, vjp_outputs
 from .loading.watch import MANY_SAMPLES
@@ -21,14 +22,6 @@ if TYPE_CHECKING:
 RunUnit: TypeAlias = Callable[[Steps, Sample], None]
 # Takes a unit, its error, and whether that ends the request.
 Fail: TypeAlias = Callable[[int, BaseException, bool], None]
-
-
-class Timing(NamedTuple):
-    """How many units of a ticket ran, their seconds, and the sum of the squares of those."""
-
-    ran: int = 0
-    seconds: float = 0.0
-    squares: float = 0.0
 
 
 class SampleLoop:
@@ -53,9 +46,9 @@ class SampleLoop:
 
             self._vectorizer = Vectorizer(self._steps)
 
-    def load(self, manifest: Manifest) -> None:
+    def load(self, manifest: Manifest, body: ChunkBody) -> None:
         self._board.begin(LOADING, self._steps.loading)
-        self._chunk.enter(manifest)
+        self._chunk.enter(manifest, body)
         self._writer.enter(manifest)
         self._chunk.load()
         if self._compiler:

@@ -190,8 +190,9 @@ class HeldChunk(QueuedChunk):
             pieces = total.pieces() if message.sum_at == NOWHERE else []
         ran, seconds, squares = 0, 0.0, 0.0
         for group in self.finished:
-            count, own, own_squares = group.timing
-            ran, seconds, squares = ran + count, seconds + own, squares + own_squares
+            ran += group.timing.ran
+            seconds += group.timing.seconds
+            squares += group.timing.squares
         return Reply(
             id=message.id,
             results=[self._results.array[: self._recorded]] if is_remote else [],

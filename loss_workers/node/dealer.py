@@ -11,6 +11,7 @@ from collections import deque
 from collections.abc import Iterable, Sequence
 from typing import Generic, NamedTuple, cast
 
+from ...protocol.cost import Timing
 from ...protocol.messages import OUTSIDE_SAMPLES, Rerun, UnitFailure
 from .blame import Deaths
 from .group_size import group_size, worth_a_round
@@ -103,16 +104,14 @@ class Dealer(Generic[AnyChunk]):
         self._alive.add(worker)
         self.idle[worker] = None
 
-    def group_finished(
-        self, worker: int, timing: tuple[int, float, float], failed_at: int, now: float
-    ) -> None:
+    def group_finished(self, worker: int, timing: Timing, failed_at: int, now: float) -> None:
         """`failed_at` is the unit that ends the request, or negative."""
         group = self._take_back(worker, now)
         chunk = group.chunk
         group.ended, group.timing = now, timing
         if chunk.queue:
             # Only the sizes of later groups depend on it.
-            chunk.cost.observe(*timing, group.first_run)
+            chunk.cost.observe(timing, group.first_run)
         chunk.finished.append(group)
         chunk.unfinished -= group.stop - group.start
         chunk.one_at_a_time = False

@@ -6,9 +6,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from ...protocol.cost import Cost
+from ...protocol.cost import Cost, Timing
 from ...protocol.messages import Rerun, UnitFailure
 from .blame import Deaths
+
+_NOT_TIMED = Timing()
 
 
 @dataclass(eq=False)
@@ -98,7 +100,7 @@ class Group(Generic[AnyChunk]):
     first_run: bool  # the cost of a sample was unknown when it was dealt
     began: float
     ended: float = 0.0
-    timing: tuple[int, float, float] = (0, 0.0, 0.0)  # as `Cost.observe` takes it
+    timing: Timing = _NOT_TIMED
 
     @property
     def one_by_one(self) -> bool:

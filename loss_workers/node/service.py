@@ -10,6 +10,7 @@ from typing import Protocol
 
 from ...protocol import messages, tickets
 from ...protocol.codec import Array
+from ...protocol.cost import Timing
 from ...protocol.errors import ProtocolError
 from ...protocol.messages import NOWHERE, TIMEOUT, UNLOADABLE, Begun, Cancel, Drop, Message, Refused
 from ...protocol.tickets import MOST_DROPS, PART_BITS, Ticket, WorkerReport
@@ -243,7 +244,7 @@ class Service:
             self._refuse_held(chunk, error)
         self.counts["samples"] += report.ran
         self.counts["compute_seconds"] += report.seconds
-        timing = report.ran, report.seconds, report.squares
+        timing = Timing(report.ran, report.seconds, report.squares)
         self.dealer.group_finished(group.worker, timing, report.failed_at, now)
 
     def _on_lost(self, lost: WorkerLost, now: float) -> None:

@@ -20,6 +20,7 @@ from lossfleet.gpu_side.client.scheduler import (
     Send,
     Skip,
 )
+from lossfleet.protocol.cost import Timing
 from lossfleet.protocol.messages import GONE, NODE_CRASH, RAISED
 from lossfleet.protocol.sums import block_size
 
@@ -37,7 +38,7 @@ def drained(scheduler):
 
 
 def timing_of(times):
-    return len(times), sum(times), sum(each**2 for each in times)
+    return Timing(len(times), sum(times), sum(each**2 for each in times))
 
 
 def is_subtree(chunk):
@@ -295,7 +296,7 @@ def test_failure_names_the_first_sample_as_the_plain_loop_would():
     (first,), (second,) = drained(scheduler)
     scheduler.chunk_done(second, (1, 0.0, 0.0), Failure(1, RAISED, "", 2), 0.0)
     assert not scheduler.instructions
-    scheduler.chunk_done(first, (1, 0.0, 0.0), Failure(0, RAISED, "", 1), 0.1)
+    scheduler.chunk_done(first, Timing(1), Failure(0, RAISED, "", 1), 0.1)
     assert (list(scheduler.instructions), request.failure.unit) == ([FinishRequest(request)], 0)
 
 

@@ -14,7 +14,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from lossfleet.loss_workers.node.dealer import AbortGroup, Dealer, FinishChunk, ReleaseChunk, Undo
 from lossfleet.loss_workers.node.group_size import group_size
 from lossfleet.loss_workers.node.queues import QueuedChunk, TrainerQueue
-from lossfleet.protocol.cost import Cost
+from lossfleet.protocol.cost import Cost, Timing
 from lossfleet.protocol.messages import CRASH, GONE, LOAD_CRASH, TIMEOUT, UNLOADABLE
 from lossfleet.protocol.tickets import LOADING, SEVERAL
 
@@ -25,7 +25,7 @@ def cost_of(seconds):
 
 def timing(group, seconds=0.01):
     count = group.stop - group.start
-    return count, count * seconds, count * seconds**2
+    return Timing(count, count * seconds, count * seconds**2)
 
 
 @dataclass
