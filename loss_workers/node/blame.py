@@ -31,7 +31,9 @@ class Deaths:
     crashes: Counter[int] = field(default_factory=Counter)  # by unit
     # By the group's start, so that workers that were loading side by side count as one attempt.
     load_crashes: Counter[int] = field(default_factory=Counter)
-    losses: Counter[int] = field(default_factory=Counter)  # by unit, through no fault of its own
+    chance_losses: Counter[int] = field(
+        default_factory=Counter
+    )  # by unit, through no fault of its own
     # By their starts: blocks whose samples were lost together, and those that now run one by one.
     blocks_lost: set[int] = field(default_factory=set)
     blocks_to_run_apart: set[int] = field(default_factory=set)
@@ -40,7 +42,8 @@ class Deaths:
         """`units` are the group's, and `doing` is what the worker's board said."""
         if fault == GONE:
             return self._lost_by_chance(max(doing, units.start))
-        # Only a group that will run one by one does so for free: any other would die for ever.
+        # Samples that died together use no retry, but only where they will next run one by one.
+        # Otherwise the group could kill workers for ever.
         if doing == SEVERAL and len(units) == 1:
             doing = units.start
         elif doing == SEVERAL and not self.block:
@@ -52,8 +55,8 @@ class Deaths:
         return self._died_loading(units.start, fault)
 
     def _lost_by_chance(self, unit: int) -> Verdict:
-        self.losses[unit] += 1
-        is_hopeless = self.losses[unit] > self.retries + _SPARE_LOSSES
+        self.chance_losses[unit] += 1
+        is_hopeless = self.chance_losses[unit] > self.retries + _SPARE_LOSSES
         return Verdict(failure=(unit, GONE) if is_hopeless else None)
 
     def _block_lost(self, start: int, fault: str) -> Verdict:

@@ -36,8 +36,8 @@ class NodeMemory(Machine):
             raise ProtocolError(_NOT_SHARED)
         return Block(self.trainer.window(address, size), address)
 
-    def trainers_places(self, numbers: list[int]) -> list[int]:
-        """Addresses and sizes that a trainer has given, which only a local one may do."""
+    def checked_places(self, numbers: list[int]) -> list[int]:
+        """A copy of the addresses and sizes in a message. Only a local trainer may send any."""
         if numbers and not self.trainer:
             raise ProtocolError(_NOT_SHARED)
         return numbers.copy()
@@ -59,7 +59,8 @@ class Trainer(TrainerQueue):
     route: bytes = b""
     parts: dict[int, StoredPart] = field(default_factory=dict)  # by id
     chunks: dict[int, "HeldChunk"] = field(default_factory=dict)  # by id
-    early: list["HeldChunk"] = field(default_factory=list)  # a part is still on another connection
+    # Chunks that need a part which is still on its way, on another connection.
+    awaiting_parts: list["HeldChunk"] = field(default_factory=list)
     refused: dict[int, str] = field(default_factory=dict)  # parts that found no room, and why
     # The parts and chunks that no worker touches any more, until the trainer has been told.
     released: list[int] = field(default_factory=list)
@@ -97,7 +98,7 @@ class HeldChunk(QueuedChunk):
         if message.omit:
             self.omit.update(unit for unit in message.omit if self.start <= unit < self.stop)
         # The address and the size of each input. A remote trainer's are copied into blocks here.
-        self.input_places = memory.trainers_places(message.inputs_at)
+        self.input_places = memory.checked_places(message.inputs_at)
         self.inputs = list(map(memory.share, message.inputs))
         for block in self.inputs:
             self.input_places += block.place
@@ -106,7 +107,7 @@ class HeldChunk(QueuedChunk):
         message.parts.clear()
         self.message, self.route, self._memory, self.arrived = message, route, memory, now
         self.parts: list[StoredPart] = []
-        self.visitors: set[int] = set()  # the workers that have had one of its groups
+        self.dealt_to: set[int] = set()  # the workers that have had one of its groups
         self._results = memory.block(message.results_at, message.results_size)
         if message.results_at == NOWHERE:
             # Whatever another trainer left there must not travel to this one.
@@ -152,7 +153,7 @@ class HeldChunk(QueuedChunk):
             return NOWHERE
         key = group.start if self.block else group.worker
         if key not in self._sums:
-            # The sum that the others will be added to is the one that the reply carries.
+            # The first group adds straight to the total, which the reply carries.
             is_first = key == self.start if self.block else self._total not in self._sums.values()
             self._sums[key] = self._total if is_first else self._new_sum(NOWHERE)
         return self._sums[key].address
@@ -181,7 +182,7 @@ class HeldChunk(QueuedChunk):
             found.sum.clear()
 
     def reply(self, released: list[int], now: float) -> Reply:
-        """Adds up the workers' sums. `released` is news for the trainer, which rides along."""
+        """Adds up the workers' sums. `released` is as in `Drop`."""
         message, pieces = self.message, list[SumPiece]()
         is_remote = message.results_at == NOWHERE
         if self._total and not self.has_failed:
@@ -210,7 +211,7 @@ class HeldChunk(QueuedChunk):
         )
 
     def release(self) -> None:
-        """Its groups refer back to it, and its memory must not wait for the cycle collector."""
+        """Frees the chunk's memory now. Its groups refer back to it, so Python would do so late."""
         self.finished, self.inputs, self.parts, self._total = [], [], [], None
         del self._records, self._spilled, self._sums, self._tree, self._results
 

@@ -68,7 +68,7 @@ class Dealer(Generic[AnyChunk]):
         ] = deque()
         self.running: dict[int, Group[AnyChunk]] = {}  # by worker
         self.idle: dict[int, None] = {}  # workers, in the order in which they came free
-        self._size, self._worth = workers, worth_a_round(workers, cores or workers)
+        self._workers, self._worth_a_round = workers, worth_a_round(workers, cores or workers)
         self._alive: set[int] = set()
         self._pinned: dict[int, deque[_PinnedGroup[AnyChunk]]] = {}  # by worker, if it has any
         self._active: dict[TrainerQueue, None] = {}  # ordered, so that ties go to the earliest
@@ -80,12 +80,13 @@ class Dealer(Generic[AnyChunk]):
         self._count_time(now)
         trainer = chunk.trainer
         if trainer not in self._active:
-            # A pause earns a moment's head start, not the node to itself.
+            # A trainer that was idle starts near the others' time, or it would take every worker.
             least = min([other.used for other in self._active], default=0.0)
             trainer.used = min(max(trainer.used, least - 0.1), least + 1.0)
             self._active[trainer] = None
         chunk.unfinished = chunk.stop - chunk.start
-        if chunk.first and chunk.cost.weight and not chunk.cost.varies_by(self._worth):
+        # Where samples take about equally long, their order gains nothing and costs tickets.
+        if chunk.first and chunk.cost.weight and not chunk.cost.varies_by(self._worth_a_round):
             chunk.first = ()
         if not graphs:
             for start, stop in chunk.ranges_in_order():
@@ -128,7 +129,7 @@ class Dealer(Generic[AnyChunk]):
     def worker_lost(
         self, worker: int, doing: int | None, fault: str, cause: str, now: float
     ) -> None:
-        """`doing` is as on its board, or None if it had not begun its ticket."""
+        """`doing` is what the worker's board said, or None if it had not begun its ticket."""
         self._alive.discard(worker)
         self.idle.pop(worker, None)
         for pinned in self._pinned.pop(worker, ()):
@@ -189,7 +190,7 @@ class Dealer(Generic[AnyChunk]):
         return None
 
     def _next_chunk(self, trainer: TrainerQueue) -> AnyChunk | None:
-        """Of the request with the fewest groups running, unless the oldest is about to end.
+        """A chunk of the request with the fewest groups running, or of the oldest if it ends soon.
 
         Micro-batches that shared the workers would all end late, while the GPU waits for the first.
         """
@@ -207,15 +208,15 @@ class Dealer(Generic[AnyChunk]):
         seconds = (
             math.inf if each.cost.provisional else each.queued * each.cost.mean for each in chunks
         )
-        return sum(seconds) < _SHORT_SECONDS * self._size
+        return sum(seconds) < _SHORT_SECONDS * self._workers
 
     def _cut(self, chunk: AnyChunk) -> tuple[int, int]:
         """Takes the next group's units from the chunk's queue."""
         if chunk.round_left <= 0:
             chunk.round_size = chunk.block or group_size(
-                chunk.cost, chunk.queued, self._size, chunk.together, self._worth
+                chunk.cost, chunk.queued, self._workers, chunk.together, self._worth_a_round
             )
-            chunk.round_left = self._size
+            chunk.round_left = self._workers
         chunk.round_left -= 1
         start, stop = chunk.queue.popleft()
         if start + chunk.round_size < stop:
@@ -240,7 +241,7 @@ class Dealer(Generic[AnyChunk]):
         return group
 
     def _take_back(self, worker: int, now: float) -> Group[AnyChunk]:
-        """The worker's group, which runs no more."""
+        """Notes that the worker's group has stopped running, and returns it."""
         if now != self._counted_to:
             self._count_time(now)
         group = self.running.pop(worker)
@@ -292,7 +293,7 @@ class Dealer(Generic[AnyChunk]):
         chunk.queue, chunk.queued = deque(earlier), sum(stop - start for start, stop in earlier)
         if not earlier:
             self._stop_waiting(chunk)
-        # A unit that later ones have overtaken has had no head start, so it gets all its time.
+        # An earlier unit that started late, or has yet to start, is waited for until it ends.
         self._failing.setdefault(chunk, math.inf if earlier or chunk.first else now + _PATIENCE)
 
     def _settle(self, chunk: AnyChunk, now: float) -> None:
@@ -336,7 +337,7 @@ class Dealer(Generic[AnyChunk]):
                 del waiting[chunk.request]
 
     def _count_time(self, now: float) -> None:
-        """Charges each trainer for its workers' time. One that is alone owes nobody."""
+        """Adds to each trainer's `used` time, while there are several to share the workers."""
         if len(self._active) > 1:
             for trainer in self._active:
                 trainer.used += trainer.busy_workers * (now - self._counted_to)

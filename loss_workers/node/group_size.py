@@ -4,8 +4,8 @@ import math
 
 from ...protocol.cost import WORTH_A_TICKET, Cost
 
-# A ticket costs next to nothing beside this many times its worth in work. A longer group would only
-# waste more at a death, keep another call waiting, and hold more behind a sample that proves slow.
+# A group lasts at most this many times `worth_a_round`, so its ticket costs next to nothing. A
+# longer one would waste more at a death, delay other calls, and hold more behind a slow sample.
 _LONG_ENOUGH = 50
 _LONGEST_SECONDS = 0.5
 # Even samples that cost the same end at different times, since cores differ from moment to moment.

@@ -98,14 +98,14 @@ class Service:
         elif type(message) is not Cancel:
             raise ProtocolError(f"a trainer does not send {type(message).__name__}")
         elif chunk := trainer.chunks.get(message.id):
-            trainer.early = [each for each in trainer.early if each is not chunk]
+            trainer.awaiting_parts = [each for each in trainer.awaiting_parts if each is not chunk]
             self.dealer.cancel(chunk)
         self._advance(now)
 
     def refuse(
         self, trainer: Trainer, message: messages.ChunkMessage, route: bytes, cause: object
     ) -> None:
-        """There is no room for something of that chunk's. Its call fails, and no other."""
+        """Tells the trainer that the chunk has found no memory. Only that call fails."""
         text = str(cause) or "out of memory"
         self._drop_parts(trainer, message.drops)
         if lost := [part_id for part_id in message.parts if part_id not in trainer.parts]:
@@ -135,14 +135,14 @@ class Service:
             self._drop_parts(trainer, message.drops)
             chunk = HeldChunk(message, trainer, route, self._memory, now)
             trainer.chunks[message.id] = chunk
-            trainer.early.append(chunk)
+            trainer.awaiting_parts.append(chunk)
         except MemoryError as error:
             self.refuse(trainer, message, route, error)
         self._start_complete_chunks(trainer, now)
 
     def _start_complete_chunks(self, trainer: Trainer, now: float) -> None:
-        """Those whose parts have all arrived."""
-        chunks, trainer.early = trainer.early, []
+        """Starts the chunks whose parts have all arrived."""
+        chunks, trainer.awaiting_parts = trainer.awaiting_parts, []
         for chunk in chunks:
             try:
                 if all(map(trainer.parts.__contains__, chunk.message.needs)):
@@ -150,7 +150,7 @@ class Service:
                 elif refused := trainer.refused.keys() & chunk.message.needs:
                     raise MemoryError(trainer.refused[refused.pop()])
                 else:
-                    trainer.early.append(chunk)
+                    trainer.awaiting_parts.append(chunk)
             except MemoryError as error:
                 self._refuse_held(chunk, error)
             except ProtocolError as error:
@@ -178,7 +178,7 @@ class Service:
                 self._drops[holder].parts.append(part)
             if not part.holders:
                 trainer.released.append(part_id)
-            # Its call has ended, but the cancellation is still on another connection.
+            # A chunk that still uses the part is unwanted: its `Cancel` is on another connection.
             for chunk in trainer.chunks.values():
                 if part in chunk.parts:
                     self.dealer.cancel(chunk)
@@ -248,7 +248,7 @@ class Service:
         self.dealer.group_finished(group.worker, timing, report.failed_at, now)
 
     def _on_lost(self, lost: WorkerLost, now: float) -> None:
-        """A retired worker is lost twice. The second time, the dealer has nothing of its."""
+        """A worker that the node stops is reported twice: when it is given up, and once dead."""
         worker, fault, cause = lost.worker, lost.fault, lost.cause
         group = self.dealer.running.get(worker)
         if fault == TIMEOUT and group and lost.limit != self.timeouts.get(group.chunk):
@@ -316,23 +316,23 @@ class Service:
 
     def _send_group(self, group: HeldGroup) -> None:
         chunk, worker = group.chunk, group.worker
-        if worker not in chunk.visitors:
-            if chunk.message.more and not chunk.visitors:
+        if worker not in chunk.dealt_to:
+            if chunk.message.more and not chunk.dealt_to:
                 self._reply(chunk.route, Begun(chunk.message.id))
-            chunk.visitors.add(worker)
+            chunk.dealt_to.add(worker)
             for part in chunk.parts:
                 part.holders.add(worker)
         drops = self._drops[worker]
         ticket = Ticket(
-            next(self._numbers),
-            chunk.number,
-            chunk.manifest.address,
-            len(chunk.manifest.array),
-            group.start,
-            group.stop,
-            chunk.sum_for(group) if chunk.summed else NOWHERE,
-            group.one_by_one,
-            drops.for_ticket() if drops.parts else (),
+            number=next(self._numbers),
+            chunk=chunk.number,
+            manifest_at=chunk.manifest.address,
+            manifest_size=len(chunk.manifest.array),
+            start=group.start,
+            stop=group.stop,
+            sum_at=chunk.sum_for(group) if chunk.summed else NOWHERE,
+            one_by_one=group.one_by_one,
+            drops=drops.for_ticket() if drops.parts else (),
         )
         self._workers.send(worker, ticket)
 
