@@ -46,12 +46,12 @@ def restored() -> Iterator[None]:
     numba: Any = sys.modules.get(_NUMBA)
     pointers = [numba.rnd_get_np_state_ptr(), numba.rnd_get_py_state_ptr()] if numba else []
     compiled = [numba.rnd_get_state(pointer) for pointer in pointers]
-    states = torch.get_rng_state(), np.random.get_state(), random.getstate()
+    of_torch, of_numpy, of_python = torch.get_rng_state(), np.random.get_state(), random.getstate()
     try:
         yield
     finally:
-        torch.set_rng_state(states[0])
-        np.random.set_state(states[1])
-        random.setstate(states[2])
+        torch.set_rng_state(of_torch)
+        np.random.set_state(of_numpy)
+        random.setstate(of_python)
         for pointer, state in zip(pointers, compiled, strict=True):
             numba.rnd_set_state(pointer, state)

@@ -41,7 +41,7 @@ class OpenChunk:
 
     @property
     def loaded(self) -> Loaded:
-        """It is not held here: it must die with its weights, whose memory is used again."""
+        """fn and its shared values. Only `values` holds them, so they go when their weights do."""
         assert self.values.loaded
         return self.values.loaded
 

@@ -59,7 +59,7 @@ class Evaluator:
         self._sessions: dict[int, Session] = {}
         self._loops: dict[tuple[int, int], SampleLoop] = {}  # by trainer and plan
         self._tape_folder = tape_folder
-        self._chunk = 0  # the one that is loaded
+        self._chunk = 0  # the number of the chunk that `_loop` has loaded
         self._loop: SampleLoop | None = None
         self._warnings: dict[CaughtWarning, None] = {}
         self._logs = Logs(self._sample, process.inline)
@@ -74,7 +74,7 @@ class Evaluator:
         self._event, self._failed_at, timing = FINISHED, -1, _NO_TIME
         drops = _by_trainer(ticket.drops) if ticket.drops else None
         if drops and self._must_close(drops):
-            # That may take long, and the node then gives the group to another worker.
+            # Closing a `per_worker` object may take long, so another worker gets the group.
             self._board.begin(CLOSING, 0.0)
             self._event = RETURNED
         elif ticket.manifest_size and self._process.inline:
@@ -84,7 +84,7 @@ class Evaluator:
         elif ticket.manifest_size:
             timing = self._run_group(ticket)
         if drops:
-            # Only now: the new weights have taken the place of those that go.
+            # After the group, whose loading has put the new weights in the old ones' place.
             self._drop(drops)
         ran, seconds, squares = timing
         recorded = self._mailbox.seal()
@@ -139,7 +139,7 @@ class Evaluator:
         return undo
 
     def _run_group(self, ticket: Ticket) -> Timing:
-        # For each ticket, since fn may have put its own function there.
+        # Set again for each ticket, since fn may have put its own function there.
         warnings.showwarning = self._remember  # type: ignore[assignment]
         logs = self._logs
         logs.is_collecting = True
@@ -177,7 +177,7 @@ class Evaluator:
                 )
             loop.load(manifest, body)
         except BaseException as error:
-            self._fail(ticket.start, error, True, UNLOADABLE)
+            self._fail(ticket.start, error, is_fatal=True, how=UNLOADABLE)
             return None
         self._chunk, self._loop = ticket.chunk, loop
         return self._loop

@@ -31,7 +31,7 @@ class ReadyPlan:
     def __init__(self, call: CallPlan, request: RequestPlan) -> None:
         self.call, self.request = call, request
         self.builders = [_builder(call, tree) for tree in call.arguments]
-        # The keywords that hold containers, which fn may change.
+        # Keywords that hold lists or dicts. fn may change those, so each chunk builds them anew.
         self.container_keywords = {
             name: tree for name, tree in call.keywords.items() if isinstance(tree, PartLeaf)
         }
@@ -43,10 +43,10 @@ class ReadyPlan:
         for order, layout in enumerate(request.inputs):
             for key, dtype, shape in layout.rows:
                 self.row_inputs.append(RowInput(key, np.dtype(dtype), tuple(shape), at))
-                at += 2
+                at += 2  # the rows' address and size
             if layout.has_records:
                 self.record_inputs[order] = at
-                at += 4
+                at += 4  # those of the records' offsets, and of the records
 
 
 def _bundle_count(layout: InputLayout) -> int:

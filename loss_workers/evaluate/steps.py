@@ -51,10 +51,10 @@ class Steps:
         self._call, self._request, self._pid = chunk.call, chunk.request, os.getpid()
         self._source = EXACT_SOURCES.get(chunk.call.source, autograd.by_autograd)
         self.timeout = timeout = chunk.call.timeout or 0.0
-        # Loading is no sample's time, and a solver may be slow to build; but it must end.
+        # The time limit outside fn. It is long, since a solver may be slow to build.
         self.loading = max(600.0, 100 * timeout) if timeout else 0.0
-        # Until a sample has been searched: the number of the next node that autograd makes.
-        self._unsearched = None if chunk.request.order else next_node_number()
+        # The number of the first autograd node that `search` looks at; None once it has run.
+        self._search_from = None if chunk.request.order else next_node_number()
         self._has_dropped_gradient = False
         # Shared tensors that the forward did not reach, and the trainer left out of its graph.
         summed = {form.key for form in chunk.request.summed}
@@ -65,7 +65,7 @@ class Steps:
         forward = self.evaluate(sample)
         if self._call.check_finite:
             finite.check_output(self._call, forward.output)
-        if self._unsearched is not None:
+        if self._search_from is not None:
             self.search(sample, forward)
         return forward
 
@@ -160,7 +160,7 @@ class Steps:
 
     def search(self, sample: Sample, forward: KeptForward) -> None:
         """Looks, in the first sample of a program's first plans, for what the loop would keep."""
-        program, since, self._unsearched = self.chunk.values.program, self._unsearched, None
+        program, since, self._search_from = self.chunk.values.program, self._search_from, None
         if since is None:
             return
         program.plans += 1

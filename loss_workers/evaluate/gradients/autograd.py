@@ -42,27 +42,27 @@ def by_autograd(
             return {}
         # Read only after the backward, which may bring more shared tensors into reach.
         in_reach = itertools.chain([forward.leaves], map(_LEAVES, loaded.watch.in_reach))
-        seed = torch.ones_like(value)
-        return backward((value,), (seed,), in_reach, forward.clones)
+        weight = torch.ones_like(value)
+        return backward((value,), (weight,), in_reach, forward.clones)
     outputs, leaves = forward.output.values, [forward.leaves, forward.shared]
     for order, given in enumerate(cotangents[:-1], 1):
-        seeds = _seeds(outputs, given)
-        for each in seeds.values():
+        weights = _weights(outputs, given)
+        for each in weights.values():
             each.requires_grad_()
         seeding.seed(sample.seed, sample.index, order)
-        outputs = _with_graph(*weighed(outputs, seeds), leaves)
-        leaves.append({cotangent_key(order, key): each for key, each in seeds.items()})
+        outputs = _with_graph(*weighed(outputs, weights), leaves)
+        leaves.append({cotangent_key(order, key): each for key, each in weights.items()})
     if forward.shared is not loaded.leaves:
         # A kept graph may be older than the tensors that fn's globals hold now.
         leaves.append(loaded.leaves)
     seeding.seed(sample.seed, sample.index, len(cotangents))
-    seeds = _seeds(outputs, cotangents[-1])
-    return backward(*weighed(outputs, seeds), leaves, forward.clones)
+    weights = _weights(outputs, cotangents[-1])
+    return backward(*weighed(outputs, weights), leaves, forward.clones)
 
 
 def backward(
     outputs: tuple[torch.Tensor, ...],
-    seeds: tuple[torch.Tensor, ...],
+    weights: tuple[torch.Tensor, ...],
     leaves: Iterable[Leaves],
     clones: Mapping[str, torch.Tensor] = {},
 ) -> Gradients:
@@ -75,7 +75,8 @@ def backward(
     try:
         if outputs:
             # The graph is retained: later samples may use a piece of it that fn has cached.
-            run_backward(outputs, seeds, True, False, (), True, True)
+            # The flags are retain_graph, create_graph, inputs, allow_unused and accumulate_grad.
+            run_backward(outputs, weights, True, False, (), True, True)
     finally:
         for some in leaves:
             _take_gradients(some, found)
@@ -86,7 +87,7 @@ def backward(
 
 def differentiate(
     outputs: Sequence[torch.Tensor],
-    seeds: Sequence[torch.Tensor],
+    weights: Sequence[torch.Tensor],
     inputs: Leaves,
     retain: bool,
     create: bool,
@@ -95,7 +96,7 @@ def differentiate(
     if not outputs or not inputs:
         return {}
     found = run_backward(
-        tuple(outputs), tuple(seeds), retain, create, tuple(inputs.values()), True, False
+        tuple(outputs), tuple(weights), retain, create, tuple(inputs.values()), True, False
     )
     return {key: each for key, each in zip(inputs, found, strict=True) if each is not None}
 
@@ -121,7 +122,7 @@ def _take_gradients(leaves: Leaves, into: Gradients) -> None:
 
 
 def _assigned_to(clones: Mapping[str, torch.Tensor]) -> Leaves:
-    """Those whose `.grad` the user's code has set, taking them for the leaves that they copy."""
+    """The clones whose `.grad` the user's code has set, as if they were the leaves themselves."""
     return {
         key: clone
         for key, clone in clones.items()
@@ -129,7 +130,7 @@ def _assigned_to(clones: Mapping[str, torch.Tensor]) -> Leaves:
     }
 
 
-def _seeds(outputs: Gradients, cotangents: dict[str, Array]) -> Leaves:
+def _weights(outputs: Gradients, cotangents: dict[str, Array]) -> Leaves:
     return {
         key: torch.from_numpy(cotangent).clone()
         for key, cotangent in cotangents.items()
@@ -138,25 +139,25 @@ def _seeds(outputs: Gradients, cotangents: dict[str, Array]) -> Leaves:
 
 
 def weighed(
-    outputs: Gradients, seeds: Leaves
+    outputs: Gradients, weights: Leaves
 ) -> tuple[tuple[torch.Tensor, ...], tuple[torch.Tensor, ...]]:
-    """The outputs that have a seed, and the seeds in their shapes and dtypes."""
-    seeded = tuple(map(outputs.__getitem__, seeds))
-    return seeded, tuple(map(_like, seeds.values(), seeded))
+    """The outputs that have a weight, and the weights in their shapes and dtypes."""
+    seeded = tuple(map(outputs.__getitem__, weights))
+    return seeded, tuple(map(_like, weights.values(), seeded))
 
 
-def _like(seed: torch.Tensor, output: torch.Tensor) -> torch.Tensor:
+def _like(weight: torch.Tensor, output: torch.Tensor) -> torch.Tensor:
     """The losses of a group have one weight for all, if they are summed."""
-    return (seed if seed.ndim == output.ndim else seed.expand_as(output)).to(output.dtype)
+    return (weight if weight.ndim == output.ndim else weight.expand_as(output)).to(output.dtype)
 
 
 def _with_graph(
-    outputs: tuple[torch.Tensor, ...], seeds: tuple[torch.Tensor, ...], leaves: Sequence[Leaves]
+    outputs: tuple[torch.Tensor, ...], weights: tuple[torch.Tensor, ...], leaves: Sequence[Leaves]
 ) -> Gradients:
     """Gradients that can be differentiated again."""
     inputs = {key: leaf for some in leaves for key, leaf in some.items()}
     try:
-        found = differentiate(outputs, seeds, inputs, True, True)
+        found = differentiate(outputs, weights, inputs, retain=True, create=True)
     finally:
         has_lost_some = drop_gradients(inputs.values())
     if has_lost_some or OBSERVER.assigned:

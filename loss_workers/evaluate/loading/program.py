@@ -77,9 +77,9 @@ class Program:
         self.scope = mirror.Scope(mirrors, _nothing)
         self.slots: dict[str, Slot] = {}
         self.fixed: dict[str, Slot] = {}  # the objects are right only for these contents
-        self.movable: dict[str, Slot] = {}
+        self.movable: dict[str, Slot] = {}  # they take new contents without a new loading
         self.read_in_loading: set[str] = set()  # the keys of tensors that objects were made from
-        self.user: object = None  # whose contents the movable slots have
+        self.bound_places: object = None  # of the `Values` that last moved the slots
         self.initial_state = InitialState()
 
     def load(self, data: Array, leaf: Callable[[Leaf], Any]) -> None:

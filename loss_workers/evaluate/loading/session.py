@@ -49,34 +49,36 @@ class Values:
         places: Places,
         programs: dict[int | None, list[Program]],
     ) -> None:
-        self._session, self._source, self._places = session, program, places
+        self._session, self._program_part, self._places = session, program, places
         self._programs = programs
         self.program = Program(session.mirrors)
         self.signature = ""  # of the call that it serves
         self.loaded: Loaded | None = None  # for as long as the shared tensors stay as they are
         self._bundles: list[int] | None = None
-        self._own: dict[str, Slot] = {}  # of the tensors outside the program
-        self._new = self._own  # where `leaf` puts the slots that it makes
+        self._own_slots: dict[str, Slot] = {}  # of the tensors outside the program
+        self._new_slots = self._own_slots  # where `leaf` puts the slots that it makes
         self._mapped: dict[int, Bundle] = {}
         self._files: dict[str, Any] = {}
 
     @property
     def slots(self) -> dict[str, Slot]:
-        return self.program.slots | self._own
+        return self.program.slots | self._own_slots
 
     def bind(self, bundles: list[int]) -> None:
-        """Takes those contents for the shared tensors."""
-        if bundles == self._bundles and self.program.user is self._places:
+        """Gives the shared tensors the contents of those parts, loading the program if it must."""
+        if bundles == self._bundles and self.program.bound_places is self._places:
             return
         self._bundles, self._mapped, self.loaded = bundles, {}, None
-        self._new = self._own = {key: slot for key, slot in self._own.items() if self._fits(slot)}
-        known = self._programs.setdefault(self._source, [])
+        self._new_slots = self._own_slots = {
+            key: slot for key, slot in self._own_slots.items() if self._fits(slot)
+        }
+        known = self._programs.setdefault(self._program_part, [])
         fitting = (each for each in known if all(map(self._fits, each.fixed.values())))
         self.program = next(fitting, None) or self._load(known)
         for key, slot in self.program.movable.items():
             if not self._fits(slot):
                 slot.move(self._bundle(key), self._places[key])
-        self.program.user = self._places
+        self.program.bound_places = self._places
 
     def load(self, call: CallPlan) -> None:
         """Makes `loaded`, from the contents that have been bound and the call's handles."""
@@ -101,7 +103,7 @@ class Values:
 
     def unbind(self) -> None:
         self.program, self._bundles, self.loaded = Program(self._session.mirrors), None, None
-        self._new = self._own = {}
+        self._new_slots = self._own_slots = {}
         self._mapped = {}
 
     def leaf(self, leaf: Leaf, numpy: bool = False) -> Any:
@@ -120,9 +122,9 @@ class Values:
             return self._files[repr(leaf)]
         assert isinstance(leaf, (TensorLeaf, ArrayLeaf))
         key = leaf.key
-        slot = self.program.slots.get(key) or self._new.get(key)
+        slot = self.program.slots.get(key) or self._new_slots.get(key)
         if slot is None:
-            slot = self._new[key] = Slot(leaf, self._bundle(key), self._places[key])
+            slot = self._new_slots[key] = Slot(leaf, self._bundle(key), self._places[key])
         return slot.array if numpy else slot.value
 
     def fill(self, tree: Tree, numpy: bool = False) -> Any:
@@ -139,7 +141,7 @@ class Values:
         return slot.lies_at(self._bundles[place.bundle], place)
 
     def _bundle(self, key: str) -> Bundle:
-        """By position: two bundles with the same contents are one part, but two mappings."""
+        """The mapping that holds a tensor. Equal bundles are one part, but are mapped apart."""
         assert self._bundles is not None
         position = self._places[key].bundle
         if position not in self._mapped:
@@ -149,15 +151,15 @@ class Values:
     def _load(self, known: list[Program]) -> Program:
         session = self._session
         program = self.program = Program(session.mirrors)
-        if self._source is not None:
+        if self._program_part is not None:
             session.process.refuse_if_restricted()
             # Loading writes to the mirrors, and may import what another program mirrors.
             session.process.deactivate()
-            self._new = program.slots
+            self._new_slots = program.slots
             try:
-                program.load(session.parts.window(self._source), self.leaf)
+                program.load(session.parts.window(self._program_part), self.leaf)
             finally:
-                self._new = self._own
+                self._new_slots = self._own_slots
         known.append(program)
         return program
 
@@ -242,8 +244,8 @@ class Session:
         self._values: dict[int, Values] = {}  # by plan
 
     def values(self, plan: int, call: CallPlan, inputs: InputLayout) -> Values:
-        """The plans of one call's forward and derivatives share theirs, and so fn's caches."""
-        # Not by equality, to which 1, 1.0 and True are the same keyword.
+        """A plan's values. A forward and its derivatives share them, and so share fn's caches."""
+        # As text, because `==` would take the keywords 1, 1.0 and True for the same.
         signature = repr((call, inputs))
         values = next((each for each in self._values.values() if each.signature == signature), None)
         if values is None:
@@ -270,7 +272,7 @@ class Session:
             yield from self.handles_within(self.handles[part].inner)
 
     def take_back_loans(self) -> None:
-        """Also drops what fn has cached: it may come from the sample's own copies of tensors."""
+        """Ends a sample's loans, and drops fn's caches, which may hold that sample's tensors."""
         self.loans.take_back()
         if lender := self.lender:
             self.lender = None
@@ -311,7 +313,7 @@ class Session:
             for program in programs:
                 for slot in filter(views, program.movable.values()):
                     slot.vacate()
-                    program.user = None
+                    program.bound_places = None
 
     def _withdraw(self, programs: list[Program]) -> None:
         for program in programs:
