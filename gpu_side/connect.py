@@ -13,7 +13,7 @@ from ..protocol.network import keys
 from ..protocol.network.keys import Key
 from .client.links.discovery import Finder
 from .client.links.remote import RemoteTransport
-from .client.thread import Thread
+from .client.thread import ClientThread
 from .fleet import Fleet, Function
 from .options import check_count
 
@@ -63,7 +63,7 @@ def reach(
         made.append(RemoteTransport(poller, finders, key, wait))
         return made[0]
 
-    fleet = Fleet.__new__(Fleet)._adopt(Thread(transport, None), retries, initializer)
+    fleet = Fleet.__new__(Fleet)._adopt(ClientThread(transport, None), retries, initializer)
     try:
         made[0].settled.wait()
         if made[0].failure:

@@ -19,7 +19,7 @@ from .calls import Layer, Loss, Task, code_of
 from .client.client import Client, Driver
 from .client.links.local import LocalTransport
 from .client.reports.timeline import Slice, write_trace
-from .client.thread import Thread
+from .client.thread import ClientThread
 from .compiler import opaque
 from .inputs.call import NO_DEFAULT
 from .inputs.constants import make_handle
@@ -74,7 +74,7 @@ class Fleet:
             return
         system.fill_standard_descriptors()
         arena = Arena(TRAINER)
-        driver = Thread(
+        driver = ClientThread(
             lambda poller: LocalTransport(poller, count, threads, modules, arena), arena
         )
         self._adopt(driver, retries, initializer)

@@ -13,14 +13,14 @@ from .suspects import Suspects
 
 @dataclass(slots=True)
 class Speed:
-    """What one node has shown of one function."""
+    """How fast one node has run one function, and when to try it again if it was too slow."""
 
     cost: Cost = field(default_factory=Cost)
-    rested: int = 0  # requests in a row of which it got nothing
-    interval: int = 2  # after how many it gets one sample, in case it is faster now
+    passed_over: int = 0  # requests in a row of which the node got no share
+    interval: int = 2  # after so many, it gets one sample, in case it is faster now
 
     def copy(self) -> "Speed":
-        return Speed(copy.copy(self.cost), self.rested, self.interval)
+        return Speed(copy.copy(self.cost), self.passed_over, self.interval)
 
 
 class Failure(NamedTuple):
@@ -49,7 +49,7 @@ class RequestState:
     speeds: dict[int, Speed]  # by node; it outlives the request
     retries: int
     block: int = 0  # if not 0, chunks are subtrees of a `SumTree` with leaves this long
-    most: int = 1 << 30  # units in a chunk, for their bytes
+    max_units: int = 1 << 30  # units in a chunk, for their bytes
     together: int = 0  # if not 0, a worker runs up to so many units in about the time of one
     sizes: SampleSizes = EQUAL_SIZES
     skip: bool = False  # a sample's failure does not end the request
@@ -57,14 +57,14 @@ class RequestState:
     # The ranges of units that wait for a node, and how many units they hold.
     queue: deque[tuple[int, int]] = field(default_factory=deque, init=False)
     queued: int = field(default=0, init=False)
-    flights: set["Assignment"] = field(default_factory=set, init=False)  # sent, and not answered
-    losses: dict[int, int] = field(default_factory=dict, init=False)  # by a chunk's start
+    in_flight: set["Assignment"] = field(default_factory=set, init=False)  # sent, and not answered
+    times_lost: dict[int, int] = field(default_factory=dict, init=False)  # by a chunk's start
     suspects: Suspects | None = field(default=None, init=False)  # once a node has died under it
-    failure: Failure | None = field(default=None, init=False)  # the lowest that ends it
-    over: bool = field(default=False, init=False)
+    failure: Failure | None = field(default=None, init=False)  # the earliest unit's
+    over: bool = field(default=False, init=False)  # it has finished, or been cancelled
 
     def seconds_a_unit(self, node: int) -> float:
-        """On one of that node's workers; 0 if it is unknown."""
+        """How long a unit takes on one of that node's workers; 0 if that is unknown."""
         speed = self.speeds.get(node)
         return speed.cost.mean if speed and speed.cost.weight else 0.0
 
@@ -109,15 +109,15 @@ class Assignment:
     sent_at: float
     seconds: float  # for which it should keep its node busy; 0 if that is unknown
     follows: int = 0  # the forward chunk whose graphs it uses
-    begun: bool = True  # or nothing waits for it to begin
+    begun: bool = True  # False while the scheduler waits for the node to say `Begun`
     probe: bool = False  # it finds out whether a slow node has become faster
     first: Sequence[int] = ()  # the units or blocks that start before the others, in order
-    apart: bool = False  # it is one suspect, and its node runs nothing else
+    is_suspect: bool = False  # it is one unit of `Suspects`, alone on its node
 
     @property
     def is_trial(self) -> bool:
         """Whether its results are thrown away: a block must run whole, so it does that later."""
-        return self.apart and bool(self.request.block)
+        return self.is_suspect and bool(self.request.block)
 
 
 @dataclass(eq=False)
@@ -125,9 +125,9 @@ class NodeLoad:
     """A node as the scheduler sees it: its workers, and the chunks that it has not answered."""
 
     workers: int  # none while it drains
-    flights: dict[int, Assignment] = field(default_factory=dict)  # by id
+    in_flight: dict[int, Assignment] = field(default_factory=dict)  # by id
     busy_until: float = 0.0  # when those should have ended
 
     @property
     def has_room(self) -> bool:
-        return self.workers > 0 and len(self.flights) < 4 * self.workers + 8
+        return self.workers > 0 and len(self.in_flight) < 4 * self.workers + 8

@@ -49,7 +49,7 @@ class _Node:
     name: str  # its address, or LOCAL
     counts: dict[str, float]  # its statistics
     restarts: int  # of its workers, as it last said
-    workers: int = 0  # likewise
+    workers: int = 0  # as it last said
     # By id, until the node says that no worker touches them any more.
     parts: dict[int, Array | None] = field(default_factory=dict)
     leases: dict[int, Lease] = field(default_factory=dict)
@@ -85,7 +85,7 @@ class Dispatcher:
             exchange, state = request.exchange, request.exchange.state
             self._requests[state] = request
             unit_bytes = max(1, exchange.input_bytes // state.units)
-            state.most = max(1, self._transport.chunk_bytes // unit_bytes)
+            state.max_units = max(1, self._transport.chunk_bytes // unit_bytes)
             self._scheduler.submitted(state, exchange.graph_locations, time.perf_counter())
         elif request.is_prepared and request.exchange.state in self._requests:
             del self._requests[request.exchange.state]
@@ -104,10 +104,10 @@ class Dispatcher:
             self._obey()
 
     def tick(self, now: float, patient: bool = True) -> None:
-        """Unless `patient`, the news of dropped parts does not wait for a chunk to carry it."""
+        """Lets time pass. With `patient`, news of dropped parts waits one tick for a chunk."""
         waiting = bool(self._requests) and not self._scheduler.workers
         self.handle(self._transport.tick(now, waiting))
-        # Those whose cancelling a second Ctrl-C cut short.
+        # A second Ctrl-C can end a request without this thread being told.
         for request in [each for each in self._requests.values() if each.ending.done]:
             self.take(request)
         self._scheduler.time_passed(time.perf_counter())
@@ -147,9 +147,9 @@ class Dispatcher:
         if isinstance(message, Roster):
             self._on_roster(number, message, address, now)
             return
-        node, flights = self._nodes[number], self._scheduler.nodes[number].flights
+        node, in_flight = self._nodes[number], self._scheduler.nodes[number].in_flight
         # A cancelled chunk may still be answered.
-        if isinstance(message, _AboutAChunk) and (chunk := flights.get(message.id)):
+        if isinstance(message, _AboutAChunk) and (chunk := in_flight.get(message.id)):
             request = self._requests[chunk.request]
             if isinstance(message, Reply):
                 self._on_reply(node, request, chunk, message, now)
@@ -162,7 +162,7 @@ class Dispatcher:
         if isinstance(message, (Reply, Drop)):
             for released in message.released if isinstance(message, Reply) else message.ids:
                 node.parts.pop(released, None)
-                if released not in flights:
+                if released not in in_flight:
                     node.leases.pop(released, None)
 
     def _on_roster(self, number: int, roster: Roster, address: str | None, now: float) -> None:

@@ -78,7 +78,7 @@ class Scheduler:
         return sum(load.workers for load in self.nodes.copy().values())
 
     def submitted(self, request: RequestState, graphs: Sequence[KeptChunk], now: float) -> None:
-        """`graphs` covers the request's units, or is empty."""
+        """For a derivative, `graphs` says where all its units' graphs lie. It may be empty."""
         if not graphs:
             self._enqueue(request, 0, request.units)
         for follows, node, start, stop in graphs:
@@ -98,21 +98,21 @@ class Scheduler:
         self._hand_out(now)
 
     def node_changed(self, node: int, workers: int, now: float) -> None:
-        """It has joined, or has another number of workers: none while it drains."""
+        """The node has joined, or has another number of workers: none while it drains."""
         self.nodes.setdefault(node, NodeLoad(workers)).workers = workers
         self._hand_out(now)
 
     def node_left(self, node: int, cause: str, now: float, died: bool = True) -> None:
-        """Unless it has `died`, its session has been given up for some other reason."""
+        """The node's chunks are lost. Unless it has `died`, no sample is suspected."""
         load = self.nodes.pop(node)
         # A node that drains has had SIGTERM, and whatever kills it then is no sample.
         is_suspicious = died and load.workers > 0
-        # Each goes to the front of its queue, so the last goes first.
-        for chunk in sorted(load.flights.values(), key=lambda each: -each.start):
+        # Each chunk returns to the front of its queue, so this order keeps the batch's.
+        for chunk in sorted(load.in_flight.values(), key=lambda each: -each.start):
             request = chunk.request
-            request.flights.discard(chunk)
-            request.losses[chunk.start] = request.losses.get(chunk.start, 0) + 1
-            if request.losses[chunk.start] > request.retries + _SPARE_LOSSES:
+            request.in_flight.discard(chunk)
+            request.times_lost[chunk.start] = request.times_lost.get(chunk.start, 0) + 1
+            if request.times_lost[chunk.start] > request.retries + _SPARE_LOSSES:
                 self._fail(request, Failure(chunk.start, GONE, cause, node), now)
             if not (request.over or request.failure):
                 self._chunk_lost(chunk, cause, is_suspicious and chunk.begun, now)
@@ -128,7 +128,7 @@ class Scheduler:
     ) -> None:
         request = chunk.request
         self._take_from_node(chunk)
-        request.flights.remove(chunk)
+        request.in_flight.remove(chunk)
         if (speed := request.speeds.get(chunk.node)) is None:
             speed = request.speeds[chunk.node] = Speed()
         if chunk.probe:
@@ -146,11 +146,11 @@ class Scheduler:
 
     def _chunk_lost(self, chunk: Assignment, cause: str, may_be_to_blame: bool, now: float) -> None:
         request, units = chunk.request, range(chunk.start, chunk.stop)
-        if chunk.apart and may_be_to_blame:
+        if chunk.is_suspect and may_be_to_blame:
             self._blame(chunk, cause, now)
             return
         self.instructions.append(Retry(chunk, cause))
-        if chunk.apart:
+        if chunk.is_suspect:
             self._suspected[request].waiting.appendleft(chunk.start)
             return
         to_queue = [units]
@@ -175,14 +175,14 @@ class Scheduler:
             self._enqueue(request, chunk.start, chunk.stop, in_front=True)
 
     def _send_suspects(self, now: float) -> None:
-        """One to each node that has nothing else."""
-        idle = [node for node, load in self.nodes.items() if load.workers and not load.flights]
+        """Sends one suspect to each node that has nothing else to run."""
+        idle = [node for node, load in self.nodes.items() if load.workers and not load.in_flight]
         for request, suspects in list(self._suspected.items()):
             while suspects.waiting and idle:
                 unit = suspects.waiting.popleft()
                 chunk = self._send(request, idle.pop(), unit, unit + 1, now)
-                chunk.apart, chunk.begun = True, False
-            if not (suspects.waiting or any(chunk.apart for chunk in request.flights)):
+                chunk.is_suspect, chunk.begun = True, False
+            if not (suspects.waiting or any(chunk.is_suspect for chunk in request.in_flight)):
                 del self._suspected[request]
 
     def _hand_out(self, now: float) -> None:
@@ -192,10 +192,10 @@ class Scheduler:
                 return
         served = []
         for request in self._waiting:
-            roomy = [node for node, load in self.nodes.items() if load.has_room]
-            if not roomy:
+            with_room = [node for node, load in self.nodes.items() if load.has_room]
+            if not with_room:
                 break
-            while request.queued and self._send_shares(request, roomy, now):
+            while request.queued and self._send_shares(request, with_room, now):
                 pass
             if not request.queued:
                 served.append(request)
@@ -204,7 +204,7 @@ class Scheduler:
 
     def _send_shares(self, request: RequestState, nodes: list[int], now: float) -> bool:
         """One chunk to each of those nodes that should have one now. Returns whether any had."""
-        if request.flights:
+        if request.in_flight:
             nodes = self._ready_for_more(request, nodes)
         sizes = shares(request, self.nodes, now) if nodes else {}
         sent = []
@@ -222,16 +222,16 @@ class Scheduler:
 
     def _ready_for_more(self, request: RequestState, nodes: list[int]) -> list[int]:
         """Those of the nodes on which little of this request waits to begin."""
-        unbegun: dict[int, list[float]] = {}  # the seconds of such chunks, by node
-        for chunk in request.flights:
+        not_begun: dict[int, list[float]] = {}  # the seconds of such chunks, by node
+        for chunk in request.in_flight:
             if not chunk.begun:
-                unbegun.setdefault(chunk.node, []).append(chunk.seconds or math.inf)
+                not_begun.setdefault(chunk.node, []).append(chunk.seconds or math.inf)
         # Chunks that are short for their bytes travel side by side.
         return [
             node
             for node in nodes
             if self.nodes[node].has_room
-            and len(ahead := unbegun.get(node, ())) < LANES
+            and len(ahead := not_begun.get(node, ())) < LANES
             and sum(ahead) < _CHUNK_SECONDS / 2
         ]
 
@@ -246,15 +246,17 @@ class Scheduler:
             start, end = request.queue[0]
             if request.sizes.differ(start, min(end, start + workers * ORDERED_PER_WORKER)):
                 per_worker = ORDERED_PER_WORKER
-        return min(request.most, workers * per_worker)
+        return min(request.max_units, workers * per_worker)
 
     def _probe_slow_nodes(self, request: RequestState, now: float) -> None:
         """A node too slow to be given a share gets one unit, at growing intervals."""
         for node, share in shares(request, self.nodes, now).items():
             speed = request.speeds.setdefault(node, Speed())
-            speed.rested, speed.interval = (0, 2) if share else (speed.rested + 1, speed.interval)
-            if speed.rested > speed.interval and request.queued and self.nodes[node].has_room:
-                speed.rested, speed.interval = 0, 4 * speed.interval
+            speed.passed_over, speed.interval = (
+                (0, 2) if share else (speed.passed_over + 1, speed.interval)
+            )
+            if speed.passed_over > speed.interval and request.queued and self.nodes[node].has_room:
+                speed.passed_over, speed.interval = 0, 4 * speed.interval
                 self._send(request, node, *request.take(1), now).probe = True
 
     def _send(
@@ -264,15 +266,15 @@ class Scheduler:
         seconds = request.seconds_a_unit(node) * (stop - start) / load.workers
         load.busy_until = max(now, load.busy_until) + seconds
         chunk = Assignment(next(self._ids), request, node, start, stop, now, seconds)
-        load.flights[chunk.id] = chunk
-        request.flights.add(chunk)
+        load.in_flight[chunk.id] = chunk
+        request.in_flight.add(chunk)
         self.instructions.append(Send(chunk))
         return chunk
 
     def _take_from_node(self, chunk: Assignment) -> None:
         load = self.nodes[chunk.node]
-        del load.flights[chunk.id]
-        if not load.flights:
+        del load.in_flight[chunk.id]
+        if not load.in_flight:
             load.busy_until = 0.0
 
     def _enqueue(
@@ -290,11 +292,11 @@ class Scheduler:
     def _settle(self, request: RequestState, now: float) -> None:
         """Ends the request, if the time for that has come."""
         if failure := request.failure:
-            earlier_runs = any(chunk.start < failure.unit for chunk in request.flights)
+            earlier_runs = any(chunk.start < failure.unit for chunk in request.in_flight)
             has_ended = not earlier_runs or now >= self._failing.get(request, now)
         else:
             suspects_wait = request.suspects and request.suspects.waiting
-            has_ended = not (request.flights or request.queued or suspects_wait)
+            has_ended = not (request.in_flight or request.queued or suspects_wait)
         if has_ended and not request.over:
             self._end(request)
             self.instructions.append(FinishRequest(request))
@@ -304,8 +306,8 @@ class Scheduler:
         self._waiting.pop(request, None)
         self._failing.pop(request, None)
         self._suspected.pop(request, None)
-        while request.flights:
-            chunk = request.flights.pop()
+        while request.in_flight:
+            chunk = request.in_flight.pop()
             if chunk.node in self.nodes:
                 self._take_from_node(chunk)
                 self.instructions.append(AbortChunk(chunk))

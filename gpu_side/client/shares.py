@@ -20,7 +20,7 @@ def shares(request: RequestState, loads: dict[int, NodeLoad], now: float) -> dic
     usual = sum(known) / len(known) if known else 1.0
     round_seconds = {node: seconds or usual for node, seconds in measured.items()}
     free_in = {node: max(0.0, loads[node].busy_until - now) for node in workers}
-    for chunk in request.flights:
+    for chunk in request.in_flight:
         if not chunk.seconds and chunk.node in workers:
             free_in[chunk.node] += usual
 

@@ -29,8 +29,8 @@ log = logging.getLogger("lossfleet")
 _TICK_SECONDS = 0.1
 
 
-class Thread:
-    """`arena` is the memory that the transport's node shares."""
+class ClientThread:
+    """The `Driver` of a fleet with workers. `arena` is the memory that a local node shares."""
 
     in_place = False
 

@@ -30,7 +30,10 @@ class _Loan(NamedTuple):
 
 
 class BufferPool:
-    """Forgetting a loan is always safe: the borrower keeps its memory alive."""
+    """Lends large blocks of memory, and lends each again once its array has died.
+
+    Forgetting a loan is always safe: the borrower keeps its memory alive.
+    """
 
     def __init__(self) -> None:
         self._loans: collections.deque[_Loan] = collections.deque(maxlen=_MOST_BLOCKS)

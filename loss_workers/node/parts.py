@@ -19,7 +19,7 @@ class Block(NamedTuple):
         return [self.address, len(self.array)]
 
 
-class KeptChunk(NamedTuple):
+class ForwardChunk(NamedTuple):
     """What the node keeps of a forward chunk, for the derivatives that follow it."""
 
     inputs: list[Block]
@@ -36,7 +36,9 @@ class StoredPart:
     block: Block
     released: list[int]  # its trainer's list, which gets its id when it is free
     holders: set[int] = field(default_factory=set)  # the workers that may have mapped it
-    kept: dict[int, KeptChunk] = field(default_factory=dict)  # by id, if graphs are filed under it
+    kept: dict[int, ForwardChunk] = field(
+        default_factory=dict
+    )  # by id, if graphs are filed under it
 
 
 @dataclass(eq=False, slots=True)

@@ -17,7 +17,7 @@ from ...protocol.tickets import MOST_DROPS, PART_BITS, Ticket, WorkerReport
 from ..processes.tracked_worker import WorkerLost
 from .chunks import HeldChunk, HeldGroup, NodeMemory, Trainer
 from .dealer import AbortGroup, Dealer, FinishChunk, ReleaseChunk, Undo
-from .parts import KeptChunk, PendingDrops, StoredPart
+from .parts import ForwardChunk, PendingDrops, StoredPart
 from .queues import GraphLocation
 
 log = logging.getLogger("lossfleet")
@@ -248,7 +248,7 @@ class Service:
         self.dealer.group_finished(group.worker, timing, report.failed_at, now)
 
     def _on_lost(self, lost: WorkerLost, now: float) -> None:
-        """A worker that the node stops is reported twice: when it is given up, and once dead."""
+        """A worker that the node retires is reported twice: when it is given up, and once dead."""
         worker, fault, cause = lost.worker, lost.fault, lost.cause
         group = self.dealer.running.get(worker)
         if fault == TIMEOUT and group and lost.limit != self.timeouts.get(group.chunk):
@@ -288,7 +288,7 @@ class Service:
         message, trainer = chunk.message, chunk.trainer
         if message.graphs and not (message.follows or chunk.has_failed):
             graphs = sorted(GraphLocation(g.start, g.stop, g.worker) for g in chunk.finished)
-            trainer.parts[message.graphs].kept[message.id] = KeptChunk(
+            trainer.parts[message.graphs].kept[message.id] = ForwardChunk(
                 chunk.inputs, chunk.input_places, graphs
             )
         if chunk.skip and not chunk.has_failed:

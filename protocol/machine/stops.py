@@ -11,7 +11,10 @@ _LOOK_SECONDS = 0.25
 
 
 class StopWatch:
-    """It counts its own looks, so time for which its own process is stopped too does not count."""
+    """Measures for how long another process has been stopped.
+
+    It counts its own looks, so time for which this process is stopped too does not count.
+    """
 
     def __init__(self, pid: int) -> None:
         self._pid, self._seconds, self._next_look = pid, 0.0, 0.0

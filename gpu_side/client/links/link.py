@@ -34,9 +34,10 @@ _ENOUGH_LANES = 32
 
 
 class Link:
-    """`access` is a remote node's key, or the memory that a local one shares.
+    """The connections to one node. Large chunks take turns on several, which are called lanes.
 
-    `owners` has the link of each socket, monitors too.
+    `access` is a remote node's key, or the memory that a local one shares. `owners` has the link
+    of each socket, monitors too.
     """
 
     def __init__(
@@ -61,7 +62,7 @@ class Link:
 
     @property
     def serving(self) -> bool:
-        """A draining node does too, for as long as it holds a chunk."""
+        """Whether the node has workers, or is draining and still holds a chunk."""
         return bool(self.roster and (self.roster.workers or self._lane_of))
 
     def send(self, message: ChunkMessage | Drop | Cancel) -> None:

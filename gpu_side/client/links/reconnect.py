@@ -33,7 +33,7 @@ class _Outage:
 
 
 class Outages:
-    """`wait` bounds each spell in which a node is needed and none serves."""
+    """The endpoints that are out of use. A call waits at most `wait` seconds for any node."""
 
     def __init__(self, wait: float) -> None:
         self._wait = wait

@@ -22,7 +22,7 @@ _AWAITED = {
 
 
 class Stalls:
-    """Each line doubles a function's patience, so one that is always slow is soon left in peace."""
+    """Logs what a slow call waits for. The wait before a function's next line doubles each time."""
 
     def __init__(self) -> None:
         self._patience: dict[str, float] = {}

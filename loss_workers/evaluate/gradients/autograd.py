@@ -142,8 +142,8 @@ def weighed(
     outputs: Gradients, weights: Leaves
 ) -> tuple[tuple[torch.Tensor, ...], tuple[torch.Tensor, ...]]:
     """The outputs that have a weight, and the weights in their shapes and dtypes."""
-    seeded = tuple(map(outputs.__getitem__, weights))
-    return seeded, tuple(map(_like, weights.values(), seeded))
+    chosen = tuple(map(outputs.__getitem__, weights))
+    return chosen, tuple(map(_like, weights.values(), chosen))
 
 
 def _like(weight: torch.Tensor, output: torch.Tensor) -> torch.Tensor:

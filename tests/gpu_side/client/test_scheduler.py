@@ -81,10 +81,12 @@ class Cluster(RuleBasedStateMachine):
                 in self.graphs[request]
             )
         else:
-            assert chunk.stop - chunk.start <= max(request.most, request.block)
-        assert not request.block or chunk.apart or is_subtree(chunk)
+            assert chunk.stop - chunk.start <= max(request.max_units, request.block)
+        assert not request.block or chunk.is_suspect or is_subtree(chunk)
         neighbours = [each for each in self.flying.values() if each.node == chunk.node]
-        assert not any(each.apart or chunk.apart for each in neighbours if not each.request.failure)
+        assert not any(
+            each.is_suspect or chunk.is_suspect for each in neighbours if not each.request.failure
+        )
 
     def check_finish(self, request, ended):
         if request.failure:
@@ -96,12 +98,12 @@ class Cluster(RuleBasedStateMachine):
     @rule(
         units=st.integers(1, 40),
         block=st.sampled_from([0, 0, 1, 3]),
-        most=st.sampled_from([1, 5, 1 << 30]),
+        max_units=st.sampled_from([1, 5, 1 << 30]),
         skip=st.booleans(),
         graphs=st.lists(st.integers(1, 4), max_size=3),
     )
-    def submit(self, units, block, most, skip, graphs):
-        request, width = RequestState(units, self.speeds, 0, block, most), 16 * (block or 1)
+    def submit(self, units, block, max_units, skip, graphs):
+        request, width = RequestState(units, self.speeds, 0, block, max_units), 16 * (block or 1)
         request.skip = skip
         self.live[request], self.guilty[request] = Counter(), set()
         self.graphs[request] = [
@@ -255,7 +257,7 @@ def test_a_chunk_is_about_a_second_or_one_sample_a_worker():
 
 
 def test_chunks_of_large_samples_keep_to_their_limit():
-    assert max(once_warm([1e-5] * 256, [(2, 1)], most=10)[0][0]) == 10
+    assert max(once_warm([1e-5] * 256, [(2, 1)], max_units=10)[0][0]) == 10
 
 
 @pytest.mark.parametrize("seed", range(5))
