@@ -80,9 +80,10 @@ def warn_if_all_zero(first: Request, gradients: Iterable[torch.Tensor | None]) -
     if any(gradient is not None and gradient.any() for gradient in gradients):
         warned.add(_LOOKED_AT)
         return
+    which = "; lossfleet.check reports which" if call.options.source == FINITE else ""
     advice = (
-        "If its values are coarse, pass a larger eps; lossfleet.check reports which. If it is "
-        "discrete, as a solver's choice is, pass grad=lossfleet.Perturbed(sigma)."
+        f"If its values are coarse, pass a larger eps{which}. If it is discrete, as a solver's "
+        "choice is, pass grad=lossfleet.Perturbed(sigma)."
     )
     if call.options.source == PERTURBED:
         advice = "Pass Perturbed a larger sigma, near the size of the inputs, or more draws."

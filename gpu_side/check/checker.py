@@ -165,8 +165,10 @@ class _Checker:
 
     def _step(self, options: Options, history: History) -> None:
         """One call on the fleet, with backward wherever the loop has one."""
-        run = self._caller.run(options, history)
-        if run.wanted and options.source in comparison.LOOPED_SOURCES:
+        # A loss would compute its estimate along with its value.
+        with torch.set_grad_enabled(options.source in comparison.LOOPED_SOURCES):
+            run = self._caller.run(options, history)
+        if run.wanted:
             run.gradients(self._weights)
 
 
@@ -175,7 +177,10 @@ def _require_right_slopes(lines: list[Line], is_estimated: bool, eps: float | No
     if not wrong:
         return
     line = max(wrong, key=lambda each: each.error)
-    advice = "A surrogate gradient, or a deliberate detach, fails this test by design."
+    advice = (
+        "A surrogate gradient, or a deliberate detach, fails this test by design. If fn calls an "
+        "iterative solver, try a tighter tolerance."
+    )
     if eps:
         advice = f"The estimator's step does not suit fn: pass FiniteDifferences(eps={eps:g})."
     elif is_estimated:

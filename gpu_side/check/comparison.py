@@ -1,5 +1,6 @@
 """Holds what the fleet computed against the plain loop. `check` and the audit share this."""
 
+import itertools
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 
@@ -48,16 +49,13 @@ def tolerance_of(run: FleetRun, loop: LoopRun) -> float:
 
 def compare_values(found: Outputs, expected: Outputs, tolerance: float) -> Difference:
     """Compares the samples of `expected`. Any others in `found` only say what size is usual."""
-    # The median, so that one huge value hides nothing.
-    sizes = sorted(max(map(largest, tensors), default=0.0) for tensors in found.values())
-    floor = _FLOOR * sizes[(len(sizes) - 1) // 2]
+    # Each of a sample's outputs may have a scale of its own.
+    floors = [_floor_of(alike, tolerance) for alike in itertools.zip_longest(*found.values())]
 
     def error(ours: list[torch.Tensor], theirs: list[torch.Tensor]) -> float:
         if len(ours) != len(theirs):
             return 1.0
-        # Several outputs may each have a scale of their own.
-        least = floor if len(ours) == 1 else 0.0
-        return max((difference(*pair, least) for pair in zip(ours, theirs, strict=True)), default=0)
+        return max(map(difference, ours, theirs, floors), default=0.0)
 
     errors = {index: error(found[index], expected[index]) for index in sorted(expected)}
     return _first_or_largest(
@@ -78,6 +76,14 @@ def compare_gradients(
         return Difference(error, error > tolerance, key.sample, run.shape_of(key))
 
     return _first_or_largest(of_input(*each) for each in (found | expected).items())
+
+
+def _floor_of(outputs: Iterable[torch.Tensor | None], tolerance: float) -> float:
+    """The size by which to judge those of the samples' outputs that are nearly zero."""
+    sizes = sorted(largest(each) for each in outputs if each is not None)
+    # The median, so that one huge value hides nothing. But most of a solver's solutions may be
+    # zeros, with a noise that is below the rounding of the others.
+    return max(_FLOOR * sizes[(len(sizes) - 1) // 2], tolerance * min(1.0, sizes[-1]))
 
 
 def _by_tensor(run: FleetRun, gradients: Gradients) -> dict[Hashable, torch.Tensor]:

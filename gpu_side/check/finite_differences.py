@@ -59,7 +59,8 @@ class Line:
     direction: dict[InputKey, torch.Tensor]
     claimed: float  # the slope that the gradient gives
     size: float  # of the slopes that it gives along such lines
-    negligible: float = 1e-300  # a slope so slight that a solver's noise may make it up
+    negligible: float = 1e-300  # a slope that counts as zero beside the other samples'
+    noise_scale: float = 0.0  # an error within the tolerance of this slope may be a solver's
     measured: float = float("nan")
     error: float = float("inf")  # relative
     verdict: SlopeVerdict = SlopeVerdict.INCONCLUSIVE
@@ -114,9 +115,9 @@ class _LineProbe:
         centres = dict(zip((line.sample for line in lines), self._values(lines, 0), strict=True))
         steepest = max((line.size for line in lines if np.isfinite(line.size)), default=0.0)
         for line in lines:
-            # Beside the other samples' slopes, or beside the sample's own value.
-            value = abs(centres[line.sample])
-            line.negligible = max(line.negligible, 1e-3 * steepest, 3e-4 * value)
+            line.negligible = max(line.negligible, 1e-3 * steepest)
+            # A solution at a vertex has no slope, but its error has, which grows with these two.
+            line.noise_scale = max(0.03 * steepest, 3e-4 * abs(centres[line.sample]))
         for factor in _SHORT_STEPS:
             if doubtful := _doubtful(lines):
                 self._try_short_step(doubtful, factor * self._eps ** (1 / 3), centres)
@@ -163,17 +164,23 @@ def _judge_by_fits(line: Line, tolerance: float) -> None:
         beyond = abs(fit.slope - line.claimed) - standard_errors * fit.standard_error
         return relative(fit, beyond) <= tolerance
 
+    def refutes(fit: Fit) -> bool:
+        # Between its jumps a solver's error is smooth, and has a slope that no residual shows.
+        rough = [each for each in sound if each.width > fit.width and not each.is_smooth]
+        noise = 3 * rough[0].standard_error if rough and fit.is_smooth else 0.0
+        gap = abs(fit.slope - line.claimed)
+        return not (is_within(fit, 8) or gap <= max(noise, tolerance * line.noise_scale))
+
+    is_zero = line.size <= _NOISY_TOLERANCE * line.negligible
     sound = [fit for fit in line.fits if np.isfinite(fit.standard_error)]
     sound.sort(key=lambda fit: fit.standard_error)
     flat = [fit for fit in line.fits if fit.is_flat]
     precise = [fit for fit in sound if relative(fit, fit.standard_error) <= _PRECISE]
     if agreeing := [fit for fit in precise if is_within(fit, 3)]:
         line.verdict, best = SlopeVerdict.RIGHT, agreeing[0]
-    elif sound and not is_within(witness := _best_witness(sound), 8):
+    elif sound and refutes(witness := _best_witness(sound)):
         line.verdict, best = SlopeVerdict.WRONG, witness
-    elif (
-        flat and len(line.fits) == len(_WINDOWS) and line.size <= _NOISY_TOLERANCE * line.negligible
-    ):
+    elif flat and len(line.fits) == len(_WINDOWS) and is_zero:
         line.verdict, best = SlopeVerdict.RIGHT, flat[0]
     elif any(not abs(line.claimed) <= 0.2 * fit.glaring_slope for fit in flat):
         line.verdict, best = SlopeVerdict.WRONG, flat[0]

@@ -1,5 +1,6 @@
 """check suits its step to the noise in fn, and its advice can be followed."""
 
+import itertools
 import os
 import re
 import time
@@ -79,6 +80,45 @@ def test_solvers_noise_in_a_gradient_of_zero_passes(local, jitter):
     x = torch.tensor([[0.3, 0.5], [3.0, 4.0]], dtype=torch.float64, requires_grad=True)
     for batch in (x, x[1:]):
         assert check(local.loss(clipped, grad="returned", numpy=True), batch).samples == len(batch)
+
+
+def test_slope_of_a_solvers_error_does_not_refute_a_gradient_of_zero(local):
+    def clipped(x, error):
+        # As an iteration's error does, it grows smoothly and then jumps back.
+        return np.minimum(x, 1).sum() + error * (0.02 * x[0] % 2e-4), 1.0 * (x < 1)
+
+    x = torch.tensor([[0.3, 0.5], [3.005, 4.0]], dtype=torch.float64, requires_grad=True)
+    for error in (1.0, 0.01):
+        report = check(local.loss(clipped, grad="returned", numpy=True), x, [0.0, error])
+        assert 0 not in report.inconclusive and report.gradient_error < 0.03
+
+
+def test_noise_in_solutions_of_zero_is_no_dependence_between_samples(local):
+    def build():
+        calls = itertools.count(1)
+        return lambda x: (x.relu() + 1e-9 * (next(calls) % 4), x.sum())
+
+    layer, x = local.layer(lambda x, solver: solver(x)), torch.tensor([[-1.0], [-2.0], [1.0]])
+    assert check(layer, x, solver=local.per_worker(build)).samples == 3
+
+
+def test_large_value_does_not_vouch_for_a_wrong_gradient(local):
+    criterion = with_gradient(local, lambda x: 1e6 + float(np.sum(x**3)))
+    report = check(criterion, points(dtype=torch.float32), [1.2] * 4)
+    assert report.inconclusive == (0, 1, 2, 3)
+    with pytest.raises(SampleError, match="gradient is wrong"):
+        check(criterion, points(), [1.2] * 4)
+
+
+def test_loss_is_timed_without_the_estimate_that_the_loop_lacks(local, tmp_path):
+    def cost(x):
+        with open(tmp_path / str(os.getpid()), "a") as file:
+            file.write(".")
+        return np.sum(x**2)
+
+    check(local.loss(cost, grad=FiniteDifferences(), numpy=True), leaf(1, 50))
+    on_workers = [each for each in tmp_path.iterdir() if each.name != str(os.getpid())]
+    assert 100 < sum(each.stat().st_size for each in on_workers) < 200  # one estimate in all
 
 
 def test_values_too_coarse_for_any_step_are_inconclusive(local):
