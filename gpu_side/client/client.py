@@ -149,6 +149,7 @@ class Client:
         if request.skipped:
             self._report_skipped(request)
         options = request.call.options
+        self.statistics.note_spread(request.exchange.state.units - request.call.count)
         if options.vectorize:
             _review_groups(request)
         elif options.compile:

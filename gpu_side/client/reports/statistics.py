@@ -62,6 +62,10 @@ class Statistics:
         """A call has ended that could have had `compile` or `vectorize`, and had neither."""
         self._period.has_plain_autograd = True
 
+    def note_spread(self, units: int) -> None:
+        """A call has ended that had so many more units than samples."""
+        self._period.spread += units
+
     def note_replays(self, replayed: int, not_replayed: dict[str, int], cause: str) -> None:
         """A call has ended under `compile`. `cause` is that of the samples that were refused."""
         with self._lock:

@@ -19,6 +19,7 @@ class Period:
     waiting: float = 0.0
     packing: float = 0.0  # in taking calls apart, and in assembling their results
     has_plain_autograd: bool = False  # a call could have had `compile` or `vectorize`
+    spread: int = 0  # units beyond one a sample, as an estimator's evaluations are
     not_replayed: Counter[str] = field(
         default_factory=Counter
     )  # samples under `compile`, by reason
@@ -54,7 +55,7 @@ def summarize(period: Period, counts: dict[str, float], workers: int, nodes: int
             if counts["samples"] >= _WORTH_VECTORIZING * workers * calls:
                 change += " or vectorize=True"
             change += " (lossfleet.check tries it)"
-    elif counts["samples"] < workers * calls:
+    elif counts["samples"] + period.spread < workers * calls:
         limit = "too few samples a call to give each worker one"
         change = "use larger batches, or submit several calls at once"
     elif waiting < _SHORT_WAIT * calls:

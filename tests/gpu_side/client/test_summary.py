@@ -77,6 +77,14 @@ def test_an_option_is_advised_only_where_it_applies(inline, builder, options, sa
     assert re.findall(r"(\w+)=True", summarize(period, counts, workers=4, nodes=1)) == advised
 
 
+def test_draws_of_one_sample_are_not_too_few_for_the_workers(inline):
+    counts = {"calls": 1, "samples": 1, "skipped": 0, "replayed": 0, "compute_seconds": 3}
+    inline.summary()
+    inline.loss(torch.sum, grad=lossfleet.Perturbed(1.0))(torch.ones(1, 2))
+    period = Period(0, 10, 9, 0, spread=inline._client.statistics._period.spread)
+    assert "too few" not in summarize(period, counts | {"transfer_seconds": 0}, workers=4, nodes=1)
+
+
 def test_every_skip_is_counted_and_warnings_go_on_at_a_falling_rate(fleet):
     task, before = fleet.task(lambda n: 1 / n, on_error="skip"), fleet.stats()["skipped"]
     warned = []
