@@ -76,7 +76,7 @@ class Exchange:
         else:
             self.graphs = store.unique(None) if plan.request.keep else None
             self.graph_locations = []
-        self._omit = [index * pieces + piece for index in omitted for piece in range(pieces)]
+        self._failed_samples = set(omitted)  # no later chunk runs their units
 
         self.input_bytes = 0
         self._body = [plan.part.id, seed, offset, self.graphs.id if self.graphs else 0]
@@ -120,7 +120,7 @@ class Exchange:
             arena.allocate(plan.sum_size) if arena and plan.sum_size else (None, NOWHERE)
         )
         cost = self.state.speeds[chunk.node].cost if chunk.seconds and not chunk.probe else None
-        omitted = [unit for unit in self._omit if start <= unit < stop] if self._omit else []
+        omitted = self._units_of(self._failed_samples, start, stop)
         uses_graphs = chunk.follows or not plan.request.order
         message = ChunkMessage(
             id=chunk.id,
@@ -186,12 +186,16 @@ class Exchange:
             each for each in failures if not plan.node.skip or each.how in OUTSIDE_SAMPLES
         ]:
             return min(fatal), size
-        if self.results.add_rows(block, start, stop, layout) != len(excused):
+        # Whether a failed sample's other pieces have run depends on when it failed.
+        failed_samples = {unit // plan.request.pieces for unit in excused}
+        unfinished = self.results.add_rows(block, start, stop, layout)
+        if not len(excused) <= unfinished <= len(self._units_of(failed_samples, start, stop)):
             raise ProtocolError("it leaves samples out")
         if plan.sum_size:
             self.results.add_sum(self._sum(reply, lease), start, stop)
             size += sum(len(piece.data) for piece in reply.sum) or plan.sum_size
-        self.failures += failures
+        for failure in failures:
+            self.skip(failure)
         if reply.retries and not reply.failures:
             self.last_crash = reply.retries[-1].cause
         if self.state.together and not self.last_crash:
@@ -204,11 +208,14 @@ class Exchange:
         return None, size
 
     def skip(self, failure: Failure) -> None:
-        """Takes a failure that no node lived to report. No later chunk runs its sample."""
-        pieces = self.plan.request.pieces
-        first = failure.unit - failure.unit % pieces
-        self._omit += range(first, first + pieces)
+        """Takes a failure that does not end the request. No later chunk runs its sample."""
+        self._failed_samples.add(failure.unit // self.plan.request.pieces)
         self.failures.append(failure)
+
+    def _units_of(self, samples: set[int], start: int, stop: int) -> list[int]:
+        """Those of the units from `start` to `stop` that belong to these samples."""
+        pieces = self.plan.request.pieces
+        return [unit for unit in range(start, stop) if unit // pieces in samples] if samples else []
 
     def _sum(self, reply: Reply, lease: Lease) -> Sum:
         """A remote node sends only the pieces that its samples have added to."""

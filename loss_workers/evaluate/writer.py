@@ -69,16 +69,27 @@ class Writer:
         self._marks, self._rows = view[at : at + count * self._width], self._layout.views(view, at)
 
     def units(self, start: int, stop: int, sum_at: int) -> Sequence[int]:
-        """Those of a group that are not omitted. Their shared gradients will go to that `Sum`."""
+        """Those of a group that are to run. Their shared gradients will go to that `Sum`.
+
+        An omitted unit has failed its sample, so the sample's later pieces do not run either.
+        """
         if self._summed and sum_at != self._sum_at:
             edges, wide = self._sum_edges, self._sum_wide
             self._sum = Sum(self._memory.window(sum_at, Sum.size(edges)), edges, wide)
             self._sum_at, self._present = sum_at, self._sum.present.data
             self._totals: dict[str, torch.Tensor] = {}
-        marks = self._marks[:: self._width][start - self._start : stop - self._start].tobytes()
-        if OMITTED in marks:
-            return [unit for unit, mark in enumerate(marks, start) if mark != OMITTED]
-        return range(start, stop)
+        pieces = self._chunk.request.pieces
+        first = max(self._start, start - start % pieces)
+        marks = self._marks[:: self._width][first - self._start : stop - self._start].tobytes()
+        if OMITTED not in marks:
+            return range(start, stop)
+        units, failed_sample = [], -1
+        for unit, mark in enumerate(marks, first):
+            if mark == OMITTED:
+                failed_sample = unit // pieces
+            elif unit >= start and unit // pieces != failed_sample:
+                units.append(unit)
+        return units
 
     def write(
         self, unit: int, output: Output | None, gradients: Gradients, fields: dict[str, Any]

@@ -133,6 +133,26 @@ def test_one_failed_draw_fails_its_sample(local):
     assert values.isnan().tolist() == (x.grad == 0).tolist() == [False, True, False]
 
 
+@pytest.mark.filterwarnings("ignore:skipped")
+@pytest.mark.parametrize("knows_the_cost", [False, True])
+def test_sample_that_times_out_is_spared_its_other_draws(local, knows_the_cost):
+    def solve(x):
+        time.sleep(60 if x > 50 else 0)
+        return x > 0
+
+    layer = local.layer(solve, grad=Perturbed(1.0, 40), timeout=0.3, on_error="skip", default=0)
+    if knows_the_cost:  # All draws then go in one chunk.
+        layer(torch.zeros(3))
+    x, before = torch.tensor([0.0, 99.0, 0.5], requires_grad=True), local.stats()["restarts"]
+    torch.manual_seed(1)
+    pending = layer.submit(x)
+    (gradient,) = torch.autograd.grad(pending.result().sum(), x)
+    assert list(pending.skipped) == [1] and local.stats()["restarts"] - before < 20
+    torch.manual_seed(1)
+    unfailing = local.layer(lambda x: x > 0, grad=Perturbed(1.0, 40))(x)
+    assert_close(gradient, torch.autograd.grad(unfailing.sum(), x)[0])
+
+
 @pytest.mark.filterwarnings("ignore:skipped", "error:the fleet differs")
 def test_failed_sample_of_a_layer_gets_the_default(local):
     x = torch.tensor([0.0, 50.0, 60.0], requires_grad=True)
