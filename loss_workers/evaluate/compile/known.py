@@ -13,6 +13,8 @@ RECORDING_COST = 32
 # A tape replays for this many times a plain run's seconds before it is compared with one again.
 _FIRST_INTERVAL = 20
 _MOST_DOUBLINGS = 5
+# A new tape is held against another sample, and then against one of a later call.
+FIRST_COMPARISONS = 2
 _FIRST_BRANCHES = 4  # tapes of one key, before any has shown its worth
 _MOST_BRANCHES = 32
 _MOST_REFUSALS = 3  # a refusal may come from a rare branch
@@ -29,7 +31,7 @@ class Branch:
     draws: bool
     size: int  # in bytes
     first_chunk: int  # the count of this worker's chunks when it met the tape
-    comparisons: int  # on the whole node. The first makes the tape trusted
+    comparisons: int  # on the whole node
     seconds: float = 0.0  # of this worker's replays since the last of those
     served: int = 0  # samples
     misses: int = 0  # samples that no tape has fitted, since this one last served
@@ -37,13 +39,22 @@ class Branch:
 
     @property
     def is_due_for_comparison(self) -> bool:
-        interval = _FIRST_INTERVAL << min(self.comparisons - 1, _MOST_DOUBLINGS)
+        doublings = max(0, self.comparisons - FIRST_COMPARISONS)
+        interval = _FIRST_INTERVAL << min(doublings, _MOST_DOUBLINGS)
         return self.seconds >= interval * self.layout.plain_seconds
 
     @property
     def is_spent(self) -> bool:
         """Whether it has paid for its recording and then fallen out of use."""
         return min(self.served, self.misses) >= RECORDING_COST
+
+    def is_unproven(self, seed: int) -> bool:
+        """Whether a sample of the call with that seed must be compared before any is replayed.
+
+        Only a later call can show a constant that has come, unseen, from this step's weights.
+        """
+        is_later_call = seed != self.layout.recorded_seed
+        return self.comparisons < (FIRST_COMPARISONS if is_later_call else 1)
 
     def note_served(self, chunk: int) -> None:
         self.served += 1

@@ -199,6 +199,7 @@ class Recording:
             seconds.append(perf_counter() - began)
         layout = layout._replace(
             recorded_sample=sample.index,
+            recorded_seed=sample.seed,
             recorded_inputs=keys.hash_of(b"", inputs),
             replay_seconds=min(seconds),
         )

@@ -84,7 +84,7 @@ class Compiler:
             replay = self._replay(known, sample, cotangents)
         if not isinstance(replay, _Replay):
             self._run_without_tape(known, sample, cotangents, replay)
-        elif self._takes_comparison(known, replay):
+        elif self._takes_comparison(known, replay, sample.seed):
             self._compare(known, replay, sample, cotangents)
         else:
             self._write(sample, replay.result)
@@ -136,14 +136,16 @@ class Compiler:
             self._chunk.graphs.samples.pop(sample.unit, None)
         steps.writer.write(sample.unit, *result)
 
-    def _takes_comparison(self, known: KnownKey, replay: _Replay) -> bool:
+    def _takes_comparison(self, known: KnownKey, replay: _Replay, seed: int) -> bool:
         """A comparison holds up its step, so only one worker of a node makes each later one."""
         branch = replay.branch
-        if not branch.comparisons:
+        if branch.is_unproven(seed):
             self._known.refresh(known)
         if not branch.comparisons:
             # The recorded inputs have been compared already, and would earn the tape no trust.
             return keys.hash_of(b"", replay.inputs) != branch.layout.recorded_inputs
+        if branch.is_unproven(seed):
+            return True
         if not branch.is_due_for_comparison:
             return False
         branch.seconds = 0.0
@@ -163,8 +165,8 @@ class Compiler:
             raise
         if what := difference(replay.result, plain, self._is_loss):
             self._drop_as_wrong(known, what)
-        elif not replay.branch.comparisons:
-            known.folder.count_comparison(replay.branch.name, 0)
+        elif replay.branch.is_unproven(sample.seed):
+            known.folder.count_comparison(replay.branch.name, replay.branch.comparisons)
         self._known.refresh(known)
         self._steps.finish(sample, plain.output, plain.gradients)
         self._not_replayed[COMPARED] += 1

@@ -130,6 +130,23 @@ def test_a_tape_that_disagrees_is_dropped(inline, monkeypatch):
         torch.testing.assert_close(evaluate(*samples), loop(fn, *samples).mean().detach())
 
 
+def test_a_number_that_is_cached_from_each_steps_weights_is_never_stale(fleet):
+    def fn(x, target, gain):
+        if not hasattr(gain, "largest"):
+            gain.largest = float(gain.max())
+        return recurrence(x, target, gain.largest)
+
+    criterion = fleet.loss(fn, compile=True)
+    with pytest.warns(UserWarning, match="a replay differed") as caught:
+        for _ in range(12):
+            x, target = batch()
+            gain = torch.rand(3)
+            plain = loop(recurrence, x, target, gain=float(gain.max())).mean()
+            assert_same(criterion(x, target, gain=gain), plain, [x])
+            if caught:
+                break
+
+
 def test_a_tape_that_fits_only_its_own_sample_is_never_trusted(inline):
     def fn(x, target):
         # What is read with torch's modes set aside becomes a constant of the tape.
