@@ -56,7 +56,9 @@ class Statistics:
         self.ready, self._before = now, self.stats() | dict.fromkeys(_BY_CALLERS, 0)
 
     def note_slow_imports(self, modules: list[str]) -> None:
-        self._slow_imports = list(dict.fromkeys([*self._slow_imports, *modules]))
+        # Workers import parts of lossfleet on first use, and those are not the user's to name.
+        others = [name for name in modules if name.partition(".")[0] != "lossfleet"]
+        self._slow_imports = list(dict.fromkeys([*self._slow_imports, *others]))
 
     def note_plain_autograd(self) -> None:
         """A call has ended that could have had `compile` or `vectorize`, and had neither."""

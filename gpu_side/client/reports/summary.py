@@ -8,6 +8,7 @@ from ....protocol.work import COMPARED, NEW, REFUSED, SLOWER, WAITING
 
 _SHORT_WAIT = 0.003  # seconds a call, of which a round trip is a large share
 _WORTH_VECTORIZING = 4  # samples a worker
+_REPLAYS_A_SAMPLE = 30  # about how many take as long as one sample that runs as it is
 
 
 @dataclass(slots=True)
@@ -36,6 +37,7 @@ def summarize(period: Period, counts: dict[str, float], workers: int, nodes: int
         waiting, packing = compute, max(0.0, packing - compute)
     busy = compute / max(1, workers)
     own = max(0.0, elapsed - waiting - packing)
+    awaiting = period.not_replayed[WAITING] + period.not_replayed[NEW]
     if packing > max(waiting, own):
         limit = "taking the inputs apart and copying them, in the trainer"
         change = "pass constants through fleet.share, and one tensor in place of many small ones"
@@ -44,9 +46,9 @@ def summarize(period: Period, counts: dict[str, float], workers: int, nodes: int
         change = "speed up the trainer; more workers would gain little"
     elif not workers:
         limit, change = "the samples, which run in the trainer", "use workers: lossfleet.Fleet()"
-    elif counts["replayed"] and period.not_replayed[WAITING] + period.not_replayed[NEW]:
+    elif _REPLAYS_A_SAMPLE * awaiting > counts["replayed"]:
         limit = "the samples that ran before their tapes were recorded"
-        change = "nothing yet; the next summary will show the steps with those tapes"
+        change = "nothing yet; if that lasts, pass what changes as tensors, in a few shapes"
     elif busy > 0.7 * waiting:
         limit = "the workers' computing"
         change = "add workers or nodes"

@@ -3,13 +3,16 @@
 import re
 import time
 import warnings
+from collections import Counter
 
 import pytest
 import torch
 from plain import leaf
 
 import lossfleet
+from lossfleet.gpu_side.client.reports.statistics import Statistics
 from lossfleet.gpu_side.client.reports.summary import Period, summarize
+from lossfleet.protocol.work import WAITING
 
 
 def percent(text, word):
@@ -75,6 +78,20 @@ def test_an_option_is_advised_only_where_it_applies(inline, builder, options, sa
     getattr(inline, builder)(torch.sum, **options)(torch.ones(4, 2))
     period = Period(0, 10, 9, 0, inline._client.statistics._period.has_plain_autograd)
     assert re.findall(r"(\w+)=True", summarize(period, counts, workers=4, nodes=1)) == advised
+
+
+@pytest.mark.parametrize(("replayed", "words"), [(0, "before their tapes"), (9000, "add workers")])
+def test_samples_that_await_a_tape_are_the_limit_only_while_they_are_many(replayed, words):
+    counts = {"calls": 10, "samples": 32 + replayed, "skipped": 0, "replayed": replayed}
+    period = Period(0, 10, 9, 0, not_replayed=Counter({WAITING: 32}))
+    assert words in summarize(period, counts | {"compute_seconds": 34}, workers=4, nodes=1)
+
+
+def test_lossfleets_own_modules_are_never_advised_for_preloading():
+    statistics = Statistics()
+    statistics.node(None)["workers"] = 1
+    statistics.note_slow_imports(["lossfleet.loss_workers.tape", "numba"])
+    assert "preload=['numba']" in statistics.summary()
 
 
 def test_draws_of_one_sample_are_not_too_few_for_the_workers(inline):
