@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Hashable
 from dataclasses import dataclass
 
+from ...protocol.torch_internals import parametrize_cache
 from ..autograd.result import Forward
 from ..client.client import Client
 from ..client.history import keep_latest
@@ -65,7 +66,7 @@ class Audit:
 
     def __init__(self, record: _Progress, run: FleetRun, is_deferred: bool) -> None:
         self._record, self._run, self._number = record, run, record.calls
-        self._as_submitted = None
+        self._as_submitted, self._parametrized = None, parametrize_cache()
         if is_deferred:
             roots = roots_of(run.originals) | {"items": run.originals.batch.lists}
             self._as_submitted = State(roots, run.originals.values)
@@ -79,14 +80,14 @@ class Audit:
             self._end(f"audit=True does nothing for {run.call.name}: {obstacle}.")
             return
         succeeded = run.succeeded()
-        if not succeeded or (self._as_submitted and self._as_submitted.has_changed()):
+        if not succeeded or self._values_are_gone():
             return
         record.is_due, record.tries_left = False, 0
         index = succeeded[run.seed % len(succeeded)]
         where = f"call {self._number} of {run.call.name}, sample {index}"
         try:
-            with _TURN, set_aside_surroundings():
-                found = _difference(run, index, succeeded)
+            with _TURN, set_aside_surroundings(), contextlib.ExitStack() as handles:
+                found = _difference(run, Loop(run, [index], handles), index, succeeded)
         except Exception as error:
             found = f"it succeeded on a worker, but in the trainer it raised {error!r}"
         if found:
@@ -94,6 +95,12 @@ class Audit:
                 f"the fleet differs from the plain loop in {where}: {found}. Run lossfleet.check "
                 "on this call for the likely cause. The audit stops here."
             )
+
+    def _values_are_gone(self) -> bool:
+        # The end of `parametrize.cached()` puts a new cache in the place of the old.
+        if self._parametrized is not parametrize_cache():
+            return True
+        return bool(self._as_submitted and self._as_submitted.has_changed())
 
     def _end(self, warning: str) -> None:
         self._record.has_ended = True
@@ -113,7 +120,7 @@ def _obstacle(run: FleetRun) -> str | None:
     return None
 
 
-def _difference(run: FleetRun, index: int, succeeded: list[int]) -> str | None:
+def _difference(run: FleetRun, loop: Loop, index: int, succeeded: list[int]) -> str | None:
     """Words what differs in that sample, if anything does."""
     # A few other samples say what size of value is usual.
     outputs = run.outputs([index, *succeeded[:4]])
@@ -121,19 +128,20 @@ def _difference(run: FleetRun, index: int, succeeded: list[int]) -> str | None:
     if run.wanted and run.options.source in comparison.LOOPED_SOURCES:
         weights = comparison.weights_for(run, {index: outputs[index]})
         gradients = run.gradients_of_one(index, weights[index])
-    with contextlib.ExitStack() as handles:
-        loop = Loop(run, [index], handles).run(weights=None if gradients is None else weights)
-    tolerance = comparison.tolerance_of(run, loop)
-    value = comparison.compare_values(outputs, loop.outputs, tolerance)
+    weights = None if gradients is None else weights
+    looped = loop.run(weights=weights)
+    tolerance = comparison.tolerance_of(run, looped)
+    rounded = comparison.rounded_runs(loop, looped, weights, tolerance)
+    value = comparison.compare_values(outputs, looped.outputs, tolerance, rounded)
     if value.is_beyond_rounding:
         numbers = ""
-        if [each.numel() for each in (*outputs[index], *loop.outputs[index])] == [1, 1]:
-            ours, theirs = outputs[index][0].item(), loop.outputs[index][0].item()
+        if [each.numel() for each in (*outputs[index], *looped.outputs[index])] == [1, 1]:
+            ours, theirs = outputs[index][0].item(), looped.outputs[index][0].item()
             numbers = f" ({ours:.6g} on the worker, {theirs:.6g} in the trainer)"
         return f"its value has a relative error of {value.error:.1e}{numbers}"
     if gradients is None:
         return None
-    gradient = comparison.compare_gradients(run, gradients, loop.gradients, tolerance)
+    gradient = comparison.compare_gradients(run, gradients, looped.gradients, tolerance, rounded)
     if not gradient.is_beyond_rounding:
         return None
     whose = "a shared tensor" if gradient.sample is None else "the input"

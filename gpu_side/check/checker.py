@@ -13,6 +13,7 @@ from ..client.history import History
 from ..inputs.call import Options
 from . import causes, comparison, estimates, finite_differences, trials
 from .caller import Caller
+from .comparison import RoundedRuns
 from .finite_differences import Line, SlopeVerdict
 from .fleet_run import Gradients
 from .loop import Loop, LoopRun
@@ -83,15 +84,16 @@ class _Checker:
         looped = loop.run(weights=loop_weights)
         tolerance = comparison.tolerance_of(run, looped)
         self._require_independence(looped, tolerance)
+        rounded = comparison.rounded_runs(loop, looped, loop_weights, tolerance)
         report = Report(
             samples=run.call.count,
-            value_error=self._value_error(looped, tolerance),
+            value_error=self._value_error(looped, tolerance, rounded),
             changed=tuple(
                 each for each in looped.changed if each not in self._changed_by_the_fleet
             ),
         )
         if run.wanted:
-            report = self._with_gradient_checked(report, looped, tolerance)
+            report = self._with_gradient_checked(report, looped, tolerance, rounded)
         loop_seconds = min(loop.run(weights=loop_weights).seconds for _ in range(_TIMED_LOOPS))
         fleet_seconds, tried = trials.time_with_each_option(self._step, run.options)
         return dataclasses.replace(
@@ -115,8 +117,8 @@ class _Checker:
                 found.sample,
             )
 
-    def _value_error(self, looped: LoopRun, tolerance: float) -> float:
-        found = comparison.compare_values(self._outputs, looped.outputs, tolerance)
+    def _value_error(self, looped: LoopRun, tolerance: float, rounded: RoundedRuns) -> float:
+        found = comparison.compare_values(self._outputs, looped.outputs, tolerance, rounded)
         if not found.is_beyond_rounding:
             return found.error
         assert found.sample is not None
@@ -130,11 +132,13 @@ class _Checker:
             found.sample,
         )
 
-    def _with_gradient_checked(self, report: Report, looped: LoopRun, tolerance: float) -> Report:
+    def _with_gradient_checked(
+        self, report: Report, looped: LoopRun, tolerance: float, rounded: RoundedRuns
+    ) -> Report:
         run, source = self._run, self._run.options.source
         gradients, errors = run.gradients(self._weights), []
         if source in comparison.LOOPED_SOURCES:
-            errors.append(self._gradient_error(gradients, looped, tolerance))
+            errors.append(self._gradient_error(gradients, looped, tolerance, rounded))
         if source in estimates.RANDOM_SOURCES:
             # One such estimate is meant to be far from the gradient.
             agreement = estimates.agreement(self._caller, self._weights, gradients)
@@ -151,8 +155,12 @@ class _Checker:
             report = dataclasses.replace(report, inconclusive=tuple(sorted(doubtful)), eps=eps)
         return dataclasses.replace(report, gradient_error=max(errors, default=None))
 
-    def _gradient_error(self, gradients: Gradients, looped: LoopRun, tolerance: float) -> float:
-        found = comparison.compare_gradients(self._run, gradients, looped.gradients, tolerance)
+    def _gradient_error(
+        self, gradients: Gradients, looped: LoopRun, tolerance: float, rounded: RoundedRuns
+    ) -> float:
+        found = comparison.compare_gradients(
+            self._run, gradients, looped.gradients, tolerance, rounded
+        )
         if not found.is_beyond_rounding:
             return found.error
         where = "" if found.sample is None else f" in sample {found.sample}"

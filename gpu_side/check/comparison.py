@@ -1,21 +1,30 @@
 """Holds what the fleet computed against the plain loop. `check` and the audit share this."""
 
+import functools
 import itertools
-from collections.abc import Hashable, Iterable
+import math
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
+from typing import TypeAlias
 
 import torch
 
 from ...protocol.plans import AUTOGRAD, LOSS, PERTURBED, RETURNED, VJP
 from .fleet_run import FleetRun, Gradients, Outputs
-from .loop import LoopRun
+from .loop import Loop, LoopRun
 from .samples import InputKey
-from .tolerances import difference, largest, random_like, tolerance_for
+from .tolerances import difference, distance, largest, random_like, tolerance_for
 
 # The sources whose gradients the loop computes too.
 LOOPED_SOURCES = (AUTOGRAD, RETURNED, VJP, PERTURBED)
 # A number that is zero but for rounding is judged by this share of the others' size.
 _FLOOR = 1e-2
+# Several, since one rounding of the inputs may leave a result where it was by chance.
+_LOST_BITS = (6, 7, 8)
+_MARGIN = 4  # times the effect of such a rounding
+
+# Gives passes of the loop on rounded inputs. It runs them when it is first called.
+RoundedRuns: TypeAlias = Callable[[], list[LoopRun]]
 
 
 @dataclass(frozen=True)
@@ -47,35 +56,76 @@ def tolerance_of(run: FleetRun, loop: LoopRun) -> float:
     return tolerance_for([*dtypes, *(each.dtype for each in _flat(loop.outputs))])
 
 
-def compare_values(found: Outputs, expected: Outputs, tolerance: float) -> Difference:
+def rounded_runs(
+    loop: Loop, looped: LoopRun, weights: Outputs | None, tolerance: float
+) -> RoundedRuns:
+    """Shows how far rounding can move the results of `looped`.
+
+    No fixed tolerance can: near a good fit, a residual is the small difference of large numbers,
+    and another order of additions changes its first digits.
+    """
+
+    @functools.cache
+    def runs() -> list[LoopRun]:
+        try:
+            # If fn does not repeat itself, what moves its results is not rounding.
+            again = loop.run(lost_bits=0)
+            if compare_values(again.outputs, looped.outputs, tolerance).is_beyond_rounding:
+                return []
+            return [loop.run(weights=weights, lost_bits=bits) for bits in _LOST_BITS]
+        except Exception:  # A rounded input may lie outside fn's domain.
+            return []
+
+    return runs
+
+
+def compare_values(
+    found: Outputs, expected: Outputs, tolerance: float, rounded: RoundedRuns = list
+) -> Difference:
     """Compares the samples of `expected`. Any others in `found` only say what size is usual."""
     # Each of a sample's outputs may have a scale of its own.
     floors = [_floor_of(alike, tolerance) for alike in itertools.zip_longest(*found.values())]
 
-    def error(ours: list[torch.Tensor], theirs: list[torch.Tensor]) -> float:
-        if len(ours) != len(theirs):
-            return 1.0
-        return max(map(difference, ours, theirs, floors), default=0.0)
+    def of_output(index: int, number: int) -> Difference:
+        ours, theirs = found[index][number], expected[index][number]
+        error = difference(ours, theirs, floors[number])
+        if error <= tolerance:
+            return Difference(error, False, index)
+        moved = [each for run in rounded() for each in run.outputs[index][number : number + 1]]
+        return Difference(error, not _is_as_close(ours, moved, theirs), index)
 
-    errors = {index: error(found[index], expected[index]) for index in sorted(expected)}
-    return _first_or_largest(
-        Difference(each, each > tolerance, index) for index, each in errors.items()
-    )
+    def of_sample(index: int) -> Difference:
+        if len(found[index]) != len(expected[index]):
+            return Difference(1.0, True, index)
+        return _first_or_largest(of_output(index, number) for number in range(len(found[index])))
+
+    return _first_or_largest(map(of_sample, sorted(expected)))
 
 
 def compare_gradients(
-    run: FleetRun, found: Gradients, expected: Gradients, tolerance: float
+    run: FleetRun, found: Gradients, expected: Gradients, tolerance: float, rounded: RoundedRuns
 ) -> Difference:
     """A gradient that one side lacks counts as zero."""
     ours, theirs = _by_tensor(run, found), _by_tensor(run, expected)
     floor = _FLOOR * max(map(largest, expected.values()), default=0.0)
+    moved = functools.cache(lambda: [_by_tensor(run, each.gradients) for each in rounded()])
 
     def of_input(key: InputKey, like: torch.Tensor) -> Difference:
         tensor, zeros = run.identity(key), torch.zeros_like(like)
-        error = difference(ours.get(tensor, zeros), theirs.get(tensor, zeros), floor)
-        return Difference(error, error > tolerance, key.sample, run.shape_of(key))
+        fleets, loops = ours.get(tensor, zeros), theirs.get(tensor, zeros)
+        error = difference(fleets, loops, floor)
+        is_beyond_rounding = error > tolerance and not _is_as_close(
+            fleets, [each.get(tensor, zeros) for each in moved()], loops
+        )
+        return Difference(error, is_beyond_rounding, key.sample, run.shape_of(key))
 
     return _first_or_largest(of_input(*each) for each in (found | expected).items())
+
+
+def _is_as_close(found: torch.Tensor, moved: list[torch.Tensor], expected: torch.Tensor) -> bool:
+    """Whether `found` is about as close to `expected` as some result from rounded inputs is."""
+    gap = distance(found, expected)
+    return any(gap <= _MARGIN * distance(each, expected) < math.inf for each in moved)
 
 
 def _floor_of(outputs: Iterable[torch.Tensor | None], tolerance: float) -> float:

@@ -33,12 +33,16 @@ class InputCopies:
         own = sample.inputs
         self._inputs = {id(each): each for each in (*own.values(), *shared.values())}
         self._offsets = {id(each): offsets[key] for key, each in own.items() if key in offsets}
+        # fn may write into these, and torch forbids that of their stand-ins, which are leaves.
+        self._computed = {
+            key for key in map(id, own.values()) if key in originals and not originals[key].is_leaf
+        }
         self._copies: dict[int, Any] = {}
         self._outside_objects: dict[int, Any] = {}
         sample.arguments(lambda value: self._outside_objects.setdefault(id(value), value))
 
     def of(self, value: Any) -> Any:
-        """One that lies inside an object is its own copy, unless it is moved or linked."""
+        """One inside an object is its own copy, unless it is moved, linked or computed."""
         if id(value) in self._copies:
             return self._copies[id(value)]
         made = _moved(value, self._offsets[id(value)]) if id(value) in self._offsets else value
@@ -49,7 +53,7 @@ class InputCopies:
         ]
         if ancestors and torch.is_grad_enabled():
             made = self._links.copy(made, self._originals[id(value)], ancestors)
-        elif id(value) in self._outside_objects:
+        elif id(value) in self._outside_objects or id(value) in self._computed:
             made = made.clone() if isinstance(made, torch.Tensor) else copy.copy(made)
         self._copies[id(value)] = made
         return made

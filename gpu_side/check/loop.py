@@ -91,20 +91,27 @@ class Loop:
         indices: Sequence[int] | None = None,
         weights: Outputs | None = None,
         offsets: Offsets | None = None,
+        lost_bits: int | None = None,
     ) -> LoopRun:
-        """Runs those samples in that order. With `weights`, each one's backward follows it."""
+        """Runs those samples in that order. With `weights`, each one's backward follows it.
+
+        With `lost_bits`, all the tensors that fn reaches are first rounded to that many bits fewer.
+        """
         indices = list(self._samples) if indices is None else indices
         if self._options.source == PERTURBED:
-            return self._run_draws(indices, weights)
-        return self._run_once(indices, weights, offsets or {})
+            return self._run_draws(indices, weights, lost_bits)
+        return self._run_once(indices, weights, offsets or {}, lost_bits)
 
-    def _run_draws(self, indices: Sequence[int], weights: Outputs | None) -> LoopRun:
+    def _run_draws(
+        self, indices: Sequence[int], weights: Outputs | None, lost_bits: int | None
+    ) -> LoopRun:
         keys = [key for index in indices for key in self._samples[index].inputs]
         noise = smoothing.noise_of(self._run, keys)
-        passes = [
-            self._run_once(indices, None, {key: drawn[draw] for key, drawn in noise.items()})
+        offsets = [
+            {key: drawn[draw] for key, drawn in noise.items()}
             for draw in range(self._options.draws)
         ]
+        passes = [self._run_once(indices, None, each, lost_bits) for each in offsets]
         draws = [each.outputs for each in passes]
         return LoopRun(
             outputs=smoothing.mean_outputs(self._run, draws),
@@ -114,13 +121,18 @@ class Loop:
         )
 
     def _run_once(
-        self, indices: Sequence[int], weights: Outputs | None, offsets: Offsets
+        self,
+        indices: Sequence[int],
+        weights: Outputs | None,
+        offsets: Offsets,
+        lost_bits: int | None,
     ) -> LoopRun:
         result = LoopRun()
         with (
             set_aside_surroundings(),
             torch.set_grad_enabled(self._run.grad_enabled),
-            standing_in(self.state.tensors) as originals,
+            _generators_restored({each.device for each in self.state.tensors if not each.is_cpu}),
+            standing_in(self.state.tensors, lost_bits) as originals,
         ):
             try:
                 keywords = map_tensors(self.keywords, self._as_fn_sees)
@@ -136,12 +148,15 @@ class Loop:
         inputs = sample.inputs | self._run.shared
         leaves = {key: tensor for key, tensor in inputs.items() if self._run.is_trainable(key)}
         counter = backward.GradCounter(leaves, current.originals)
-        with self._arguments(sample, current, links) as arguments, result.timing():
-            seeding.seed(self._run.seed, sample.index, 0)
-            returned = self.fn(*arguments, **current.keywords)
-        output, gradient = returned if options.source == RETURNED else (returned, None)
-        output = output[0] if options.has_aux else output
-        tree, tensors = flatten(output, self._run.call.number_dtype)
+        with self._arguments(sample, current, links) as arguments:
+            with result.timing():
+                seeding.seed(self._run.seed, sample.index, 0)
+                returned = self.fn(*arguments, **current.keywords)
+            output, gradient = returned if options.source == RETURNED else (returned, None)
+            output = output[0] if options.has_aux else output
+            tree, tensors = flatten(output, self._run.call.number_dtype)
+            # An output may be the tensor inside an argument, which holds its copy only until here.
+            tensors = [tensor.clone() for tensor in tensors]
         if options.kind == LOSS:
             tensors = [tensors[0].reshape(())]
         result.outputs[sample.index] = [tensor.detach().clone() for tensor in tensors]
@@ -202,6 +217,15 @@ def roots_of(originals: Originals) -> dict[str, Any]:
     """What all samples can reach, by the names that a report gives it."""
     cache = torch_internals.parametrize_cache()
     return {**originals.keywords, "fn": originals.fn, "grad": originals.vjp, "parametrize": cache}
+
+
+@contextlib.contextmanager
+def _generators_restored(devices: Iterable[torch.device]) -> Iterator[None]:
+    """A `torch.manual_seed` in fn seeds the devices' generators too."""
+    with contextlib.ExitStack() as stack:
+        for device in devices:
+            stack.enter_context(torch.random.fork_rng([device.index], device_type=device.type))
+        yield
 
 
 def _resolved(function: object) -> Any:

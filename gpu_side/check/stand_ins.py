@@ -15,6 +15,7 @@ import torch
 from ...protocol import torch_internals
 from ...protocol.tensors import is_inexact
 from ..inputs.specs import CPU, dtype_for_fn, widened
+from .tolerances import rounded
 
 
 @contextlib.contextmanager
@@ -37,12 +38,19 @@ def _swap(one: torch.Tensor, other: torch.Tensor) -> None:
 
 
 @contextlib.contextmanager
-def standing_in(tensors: Iterable[torch.Tensor]) -> Iterator[dict[int, torch.Tensor]]:
-    """Within it, the tensors are what a worker gets. Yields the originals, by the tensors' ids."""
+def standing_in(
+    tensors: Iterable[torch.Tensor], lost_bits: int | None = None
+) -> Iterator[dict[int, torch.Tensor]]:
+    """Within it, the tensors are what a worker gets. Yields the originals, by the tensors' ids.
+
+    With `lost_bits`, each floating-point number is rounded to that many bits fewer.
+    """
     originals = {}
     with contextlib.ExitStack() as stack:
         for tensor in tensors:
-            if tensor.requires_grad or not tensor.is_cpu or tensor.dtype != dtype_for_fn(tensor):
+            if lost_bits is not None and is_inexact(tensor) and tensor.layout == torch.strided:
+                stand_in = rounded(cpu_copy(tensor), lost_bits).requires_grad_(tensor.requires_grad)
+            elif tensor.requires_grad or not _is_as_on_a_worker(tensor):
                 stand_in = cpu_copy(tensor).requires_grad_(tensor.requires_grad)
             elif is_inexact(tensor):
                 stand_in = tensor.data  # fn may make it require grad.
@@ -54,10 +62,19 @@ def standing_in(tensors: Iterable[torch.Tensor]) -> Iterator[dict[int, torch.Ten
         yield originals
 
 
+def _is_as_on_a_worker(tensor: torch.Tensor) -> bool:
+    if not tensor.is_cpu or tensor.dtype != dtype_for_fn(tensor) or tensor.is_inference():
+        return False
+    return tensor.layout != torch.strided or tensor.is_contiguous()
+
+
 def cpu_copy(tensor: torch.Tensor) -> torch.Tensor:
-    """A detached copy, with half precision widened."""
+    """A detached copy, with half precision widened.
+
+    It is contiguous, as a worker's is: dropout and `randn_like` draw in the order of memory.
+    """
     copy: torch.Tensor = widened(tensor.detach().to(CPU, copy=True))
-    return copy
+    return copy.contiguous() if copy.layout == torch.strided else copy
 
 
 def ancestors_among(tensors: Sequence[torch.Tensor]) -> dict[int, list[torch.Tensor]]:

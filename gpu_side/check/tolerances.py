@@ -30,15 +30,30 @@ def largest(tensor: torch.Tensor) -> float:
 
 def difference(found: torch.Tensor, expected: torch.Tensor, floor: float = 0.0) -> float:
     """Relative to the largest finite value, or to `floor`. It is 1 if they cannot be compared."""
-    if found.shape != expected.shape:
+    gap = distance(found, expected)
+    if gap == math.inf:
         return 1.0
+    return gap and gap / max(largest(expected), largest(found), floor)
+
+
+def distance(found: torch.Tensor, expected: torch.Tensor) -> float:
+    """The largest difference between their elements. It is infinite if they cannot be compared."""
+    if found.shape != expected.shape:
+        return math.inf
     wide = torch.complex128 if found.is_complex() or expected.is_complex() else torch.float64
     found, expected = found.to(wide), expected.to(wide)
     if torch.equal(found, expected):
         return 0.0
     if not torch.equal(_non_finite(found), _non_finite(expected)):
-        return 1.0
-    return largest(found - expected) / (max(largest(expected), largest(found), floor) or 1.0)
+        return math.inf
+    return largest(found - expected)
+
+
+def rounded(tensor: torch.Tensor, lost_bits: int) -> torch.Tensor:
+    """Rounds off that many of each number's last bits. Equal numbers and labels stay so."""
+    scaled = tensor * (2**lost_bits + 1)
+    head: torch.Tensor = scaled - (scaled - tensor)  # Veltkamp's splitting
+    return head.where(head.isfinite(), tensor)
 
 
 def _non_finite(tensor: torch.Tensor) -> torch.Tensor:
