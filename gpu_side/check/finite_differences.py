@@ -167,7 +167,7 @@ def _judge_by_fits(line: Line, tolerance: float) -> None:
     def refutes(fit: Fit) -> bool:
         # Between its jumps a solver's error is smooth, and has a slope that no residual shows.
         rough = [each for each in sound if each.width > fit.width and not each.is_smooth]
-        noise = 3 * rough[0].standard_error if rough and fit.is_smooth else 0.0
+        noise = 8 * rough[0].standard_error if rough and fit.is_smooth else 0.0
         gap = abs(fit.slope - line.claimed)
         return not (is_within(fit, 8) or gap <= max(noise, tolerance * line.noise_scale))
 

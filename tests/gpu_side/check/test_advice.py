@@ -82,15 +82,17 @@ def test_solvers_noise_in_a_gradient_of_zero_passes(local, jitter):
         assert check(local.loss(clipped, grad="returned", numpy=True), batch).samples == len(batch)
 
 
-def test_slope_of_a_solvers_error_does_not_refute_a_gradient_of_zero(local):
-    def clipped(x, error):
-        # As an iteration's error does, it grows smoothly and then jumps back.
-        return np.minimum(x, 1).sum() + error * (0.02 * x[0] % 2e-4), 1.0 * (x < 1)
+@pytest.mark.parametrize(
+    "error",
+    [lambda at: 0.02 * at % 2e-4, lambda at: 1e-4 * at],
+    ids=["smooth between jumps", "slight"],
+)
+def test_slope_of_a_solvers_error_does_not_refute_a_gradient_of_zero(local, error):
+    def clipped(x):
+        return np.minimum(x, 1).sum() + (x[0] > 1) * error(x[0]), 1.0 * (x < 1)
 
-    x = torch.tensor([[0.3, 0.5], [3.005, 4.0]], dtype=torch.float64, requires_grad=True)
-    for error in (1.0, 0.01):
-        report = check(local.loss(clipped, grad="returned", numpy=True), x, [0.0, error])
-        assert 0 not in report.inconclusive and report.gradient_error < 0.03
+    x = torch.tensor([[0.3, 0.5], [1.055, 1.05]], dtype=torch.float64, requires_grad=True)
+    assert check(local.loss(clipped, grad="returned", numpy=True), x).inconclusive == (1,)
 
 
 def test_noise_in_solutions_of_zero_is_no_dependence_between_samples(local):
