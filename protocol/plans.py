@@ -27,7 +27,7 @@ PERTURBED = "perturbed"
 IMPORT_NAME = r"\w+(\.\w+)*:\w+(\.\w+)*"
 VALUE = "o0"  # the key of a loss's only output
 
-# The values of `RequestPlan.vectorize`. The second also holds a first group against its samples.
+# The values of `RequestPlan.vectorize`. COMPARE also checks a first group against single samples.
 TOGETHER, COMPARE = 1, 2
 # The values of `RequestPlan.compile`. The second does not wait until a recording would pay.
 RECORD_WHEN_DUE, RECORD_AT_ONCE = 1, 2
@@ -39,7 +39,7 @@ def cotangent_key(order: int, key: str) -> str:
 
 
 def noise_key(key: str) -> str:
-    """That of the noise which `Perturbed` adds to a tensor. It has one row for each draw."""
+    """The key of the noise that `Perturbed` adds to a tensor, which has a row for each draw."""
     return f"z{key}"
 
 
@@ -86,7 +86,7 @@ class CallPlan(NamedTuple):
     computed: list[str]
     numpy: bool
     timeout: float | None
-    skip: bool
+    skip: bool  # on_error="skip"
     source: str  # where gradients come from
     argnums: int | Sequence[int]
     eps: float | None

@@ -44,8 +44,10 @@ class Item(NamedTuple):
 
 # A unit has one mark for itself, then one for each row. All start at 0, and a row without its mark
 # reads as zero.
-DONE, OMITTED = 1, 2  # a unit's own
-WRITTEN, ATTACHED = 1, 2  # a row's; the second: it depends on a trainable input
+DONE, OMITTED = 1, 2  # the values of a unit's own mark
+# The bits of a row's mark.
+WRITTEN = 1
+ATTACHED = 2  # the row depends on a trainable input
 SINGLE, DOUBLE = 4, 8  # a loss was a tensor of that precision
 
 # A record is [unit, {name: value}]. These are the names, each with what its value is.
@@ -128,11 +130,11 @@ class Tally(NamedTuple):
     """How a ticket's samples ran under `vectorize`."""
 
     together: int
-    alone: int  # but for those that had no other beside them
+    alone: int  # not counting those that had no other to run with
     cause: str
     differs: bool  # a comparison failed
     bytes: int  # for one sample of a group
-    seconds: float  # likewise
+    seconds: float  # for one sample of a group
 
 
 # Why a sample ran as it is under `compile`.

@@ -16,7 +16,7 @@ _LOOKED_AT = "first estimate"  # a topic among those that a history has warned o
 
 
 def perturbed_gradients(
-    first: Request,
+    forward_pass: Request,
     inputs: Sequence[TensorSpec | None],
     outputs: Iterable[TensorSpec],
     weights: Sequence[torch.Tensor],
@@ -27,14 +27,18 @@ def perturbed_gradients(
     value is taken relative to the mean of the sample's other draws. That removes most of the
     variance, and adds no bias, since those do not depend on this draw's noise.
     """
-    call, sigma, draws = first.call, first.call.options.sigma, first.call.options.draws
-    scores = _scores(first, outputs, weights)
+    call, sigma, draws = (
+        forward_pass.call,
+        forward_pass.call.options.sigma,
+        forward_pass.call.options.draws,
+    )
+    scores = _scores(forward_pass, outputs, weights)
     if draws > 1:
         # First from one draw, so that equal values give exactly zero.
         scores -= scores[:, :1].copy()
         scores -= scores.mean(axis=1, keepdims=True)
     scores /= max(1, draws - 1) * sigma**2
-    arrays = draw_noise(call.noise, sigma, first.seed)
+    arrays = draw_noise(call.noise, sigma, forward_pass.seed)
     noise = {(spec.key, spec.owner): each for spec, each in zip(call.noise, arrays, strict=True)}
 
     def gradient(spec: TensorSpec) -> torch.Tensor:
@@ -49,16 +53,16 @@ def perturbed_gradients(
 
 
 def _scores(
-    first: Request, outputs: Iterable[TensorSpec], weights: Sequence[torch.Tensor]
+    forward_pass: Request, outputs: Iterable[TensorSpec], weights: Sequence[torch.Tensor]
 ) -> Array:
     """For each sample and draw, the output as one number. A skipped sample's are zero."""
-    count, drawn = first.call.count, first.exchange.results.draws
+    count, drawn = forward_pass.call.count, forward_pass.exchange.results.draws
     assert drawn is not None
-    scores = np.zeros((count, first.call.options.draws))
+    scores = np.zeros((count, forward_pass.call.options.draws))
     for spec, weight in zip(outputs, weights, strict=True):
         array = widened(weight).numpy(force=True).conj()
         for index in range(count) if spec.owner in (ROWS, SHARED) else [spec.owner]:
-            if index not in first.skipped:
+            if index not in forward_pass.skipped:
                 own = (array[index] if spec.owner == ROWS else array).reshape(-1)
                 # An output that nothing reads may be infinite.
                 is_read = own != 0
@@ -67,15 +71,18 @@ def _scores(
     return scores
 
 
-def is_first_estimate(first: Request) -> bool:
+def is_first_estimate(forward_pass: Request) -> bool:
     """Whether the call's gradient is estimated, and no estimate of its loss or layer was seen."""
-    return first.call.options.source in ESTIMATORS and _LOOKED_AT not in first.history.warned
+    return (
+        forward_pass.call.options.source in ESTIMATORS
+        and _LOOKED_AT not in forward_pass.history.warned
+    )
 
 
-def warn_if_all_zero(first: Request, gradients: Iterable[torch.Tensor | None]) -> None:
+def warn_if_all_zero(forward_pass: Request, gradients: Iterable[torch.Tensor | None]) -> None:
     """Looks at the first estimate of a loss or layer."""
-    call, warned = first.call, first.history.warned
-    if len(first.skipped) == call.count:
+    call, warned = forward_pass.call, forward_pass.history.warned
+    if len(forward_pass.skipped) == call.count:
         return
     if any(gradient is not None and gradient.any() for gradient in gradients):
         warned.add(_LOOKED_AT)

@@ -22,7 +22,7 @@ Run: TypeAlias = Callable[[int, Tensors], tuple[Stage, Tensors]]
 
 
 class _Stages(list[Stage]):
-    """One for each row. torch.func would copy a plain list."""
+    """A stage for each row of vmap. It is a subclass because torch.func would copy a list."""
 
 
 def attach(run: Run, tensors: Tensors, row: torch.Tensor | None = None) -> Tensors:
@@ -43,10 +43,11 @@ class FleetCall(torch.autograd.Function):
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
-        ctx.stages, ctx.row = inputs[1], output[0]
+        _run, ctx.stages, _row, *tensors = inputs
+        ctx.row = output[0]
         ctx.set_materialize_grads(False)
-        # Only a higher derivative reads them, to link its graph to theirs.
-        ctx.save_for_backward(*inputs[3:])
+        # Only a higher derivative reads the inputs, to link its graph to theirs.
+        ctx.save_for_backward(*tensors)
 
     @staticmethod
     def backward(ctx: Any, _: None, *grad_outputs: torch.Tensor | None) -> Any:
@@ -110,7 +111,8 @@ def _derive(
 
     if create or row is not None or transforms_active():
         return attach(run, [*(saved or ()), *weights], row)
-    return run(0, weights)[1]
+    _, gradients = run(0, weights)
+    return gradients
 
 
 def _dense(tensor: torch.Tensor) -> torch.Tensor:

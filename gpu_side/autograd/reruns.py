@@ -16,11 +16,11 @@ from .outputs import loss_dtype
 _MAGNIFIES = " If fn magnifies rounding errors, as a chaotic system does, leave out compile=True."
 
 
-def compare_reruns(first: Request, later: Results) -> None:
-    results, call = first.exchange.results, first.call
+def compare_reruns(forward_pass: Request, later: Results) -> None:
+    results, call = forward_pass.exchange.results, forward_pass.call
     precision = loss_dtype(call, results) if call.options.kind == LOSS else None
     # A forward that was replayed has rounded otherwise, and fn may have magnified that.
-    is_compiled = first.exchange.plan.request.compile
+    is_compiled = forward_pass.exchange.plan.request.compile
     power = 0.25 if is_compiled else 0.5
     for index, arrays in sorted(later.redone.items()):
         if not all(

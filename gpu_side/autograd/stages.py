@@ -23,10 +23,13 @@ Tensors: TypeAlias = Sequence[torch.Tensor | None]
 
 
 class Stage(NamedTuple):
-    """The specs are in the order of the Function's tensors; None is for one with no gradient."""
+    """What one application of the Function needs for its backward.
+
+    `inputs` and `outputs` are in the order of its tensors, with None for one that has no gradient.
+    """
 
     client: Client
-    first: Request
+    forward_pass: Request
     inputs: list[TensorSpec | None]
     outputs: Sequence[TensorSpec | None]
     cotangents: tuple[Snapshot, ...] = ()  # those of the orders before
@@ -39,8 +42,11 @@ class Stage(NamedTuple):
 
         With `keep`, this can be repeated. Only with `create` can the new stage be derived in turn.
         """
-        client, first, order = self.client, self.first, len(self.cotangents) + 1
-        call, is_stored = first.call, order == 1 and first.purpose.mode is Mode.VALUE_AND_GRADIENT
+        client, forward_pass, order = self.client, self.forward_pass, len(self.cotangents) + 1
+        call, is_stored = (
+            forward_pass.call,
+            order == 1 and forward_pass.purpose.mode is Mode.VALUE_AND_GRADIENT,
+        )
         if is_stored and not create:
             return self, self._weigh_stored(weights[0])
         if order > 1 and call.options.source != AUTOGRAD:
@@ -55,30 +61,30 @@ class Stage(NamedTuple):
         ]
         latest = self._snapshot(keyed, weights)
         cotangents = *self.cotangents, latest
-        following = Stage(client, first, [*self.inputs, *keyed], self.inputs, cotangents)
+        following = Stage(client, forward_pass, [*self.inputs, *keyed], self.inputs, cotangents)
         if is_stored:
             return following, self._weigh_stored(weights[0])
         gradients: Tensors
         if call.noise:
-            gradients = estimates.perturbed_gradients(first, self.inputs, outputs, weights)
+            gradients = estimates.perturbed_gradients(forward_pass, self.inputs, outputs, weights)
         else:
             gradients = self._from_the_workers(cotangents, keep)
-        if estimates.is_first_estimate(first) and any(weight.any() for weight in weights):
-            estimates.warn_if_all_zero(first, gradients)
+        if estimates.is_first_estimate(forward_pass) and any(weight.any() for weight in weights):
+            estimates.warn_if_all_zero(forward_pass, gradients)
         return following, gradients
 
     def _from_the_workers(self, cotangents: Sequence[Snapshot], keep: bool) -> Tensors:
-        client, first = self.client, self.first
+        client, forward_pass = self.client, self.forward_pass
         client.check_open()
-        request = first.derivative(cotangents, list(filter(None, self.inputs)), keep)
+        request = forward_pass.derivative(cotangents, list(filter(None, self.inputs)), keep)
         client.run(request)
         if request.exchange.results.redone:
-            compare_reruns(first, request.exchange.results)
+            compare_reruns(forward_pass, request.exchange.results)
         return request.exchange.results.tensors(self.inputs)
 
     def _snapshot(self, specs: list[TensorSpec], cotangents: Sequence[torch.Tensor]) -> Snapshot:
-        """Of the cotangents; and for a vjp, of the outputs, so that any worker can run it."""
-        results, count = self.first.exchange.results, self.first.call.count
+        """Copies the cotangents. For a vjp it adds the outputs, so that any worker can run it."""
+        results, count = self.forward_pass.exchange.results, self.forward_pass.call.count
         specs, values, items = specs.copy(), list(map(widened, cotangents)), []
         for index in range(count if results.returned else 0):
             described = [results.returned[index]] if index in results.returned else []
@@ -89,8 +95,8 @@ class Stage(NamedTuple):
         return Snapshot(self.client.store, count, specs, values, items)
 
     def _weigh_stored(self, weights: torch.Tensor) -> Tensors:
-        """A loss's gradients came with its values, for a cotangent of 1."""
-        results, skipped = self.first.exchange.results, self.first.skipped
+        """Multiplies the gradients that came with a loss's values by the losses' cotangents."""
+        results, skipped = self.forward_pass.exchange.results, self.forward_pass.skipped
         if weights.is_cpu:
             return results.tensors(self.inputs, weights.numpy(force=True))
         # Reading the weights here would make the host wait for the GPU.

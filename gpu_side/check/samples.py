@@ -30,7 +30,7 @@ class LoopSample:
     def __init__(self, batch: Batch, index: int) -> None:
         self.index, self._batch = index, batch
         own = {key: rows[index] for key, rows in batch.rows.items()}
-        own |= batch.singles[index] if batch.singles else {}
+        own |= batch.item_tensors[index] if batch.item_tensors else {}
         self.inputs = {InputKey(key, index): value for key, value in own.items()}
 
     def arguments(self, change: Callable[[Any], Any] = lambda value: value) -> list[Any]:

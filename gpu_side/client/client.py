@@ -38,7 +38,7 @@ class Driver(Protocol):
     store: Store
     statistics: Statistics
     pool: BufferPool
-    in_place: bool
+    in_place: bool  # samples run on the caller's thread
 
     @property
     def workers(self) -> int: ...
@@ -100,7 +100,7 @@ class Client:
             self._driver.take(request)
 
     def run(self, request: Request) -> None:
-        """Starts it, and waits for it to succeed."""
+        """Starts the request, and waits for it to succeed."""
         self._run_to_its_end(request)
         self.conclude(request)
 
@@ -121,7 +121,7 @@ class Client:
             raise
 
     def wait(self, request: Request, timeout: float | None) -> None:
-        # Even if it has ended: its results lie in memory that the parent uses again.
+        # A forked child may not even read an ended request: its parent uses that memory again.
         self.check_process()
         if request.ending.done:
             return
@@ -158,7 +158,7 @@ class Client:
             self.statistics.note_plain_autograd()
 
     def errors_of_skipped(self, request: Request) -> dict[int, SampleError]:
-        """Those of a request that has ended, in the samples' order, each able to replay its own."""
+        """The errors of an ended request's skipped samples, in order and ready for `replay`."""
         if request.ending.error:
             return {}
         for error in request.skipped.values():
@@ -269,7 +269,7 @@ def _review_groups(request: Request) -> None:
 def _review_tapes(request: Request, statistics: Statistics) -> None:
     """Learns from a request that has succeeded under `compile`, and warns if that has ended."""
     call, last, exchange = request.call, request.last, request.exchange
-    omitted = request.first.skipped if request.first else ()
+    omitted = request.forward_pass.skipped if request.forward_pass else ()
     samples = call.count - len(request.skipped) - len(omitted)
     if exchange.plan.request.compile:
         found = last.compiling.after(call.plan, samples, exchange.results.not_replayed)

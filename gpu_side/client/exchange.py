@@ -25,7 +25,7 @@ _UNKNOWN_COST = [0.0, 0.0, 0.0]
 
 
 class Lease(NamedTuple):
-    """The memory that a chunk's workers use. It is kept until they have left, whatever happens."""
+    """The memory that a chunk's workers use. It is kept until the node says that they are done."""
 
     layout: work.Rows
     results: Array | None  # this and the sum are the trainer's own only with a local node
@@ -104,7 +104,7 @@ class Exchange:
         inputs: list[Array] = []
         inputs_at: list[int] = []
         input_bytes = 0
-        # The node still has the inputs of a chunk to follow.
+        # A chunk that follows a forward one needs only the cotangents: the node kept the inputs.
         for snapshot in self._snapshots[1:] if chunk.follows else self._snapshots:
             for at, size in snapshot.spans(start // pieces, (stop - 1) // pieces + 1):
                 input_bytes += size
@@ -199,7 +199,7 @@ class Exchange:
         if reply.retries and not reply.failures:
             self.last_crash = reply.retries[-1].cause
         if self.state.together and not self.last_crash:
-            # A long call does not keep the small groups that it had to start with.
+            # Groups start small. The later chunks of a long call use the size that has proved to fit.
             tallies = self.results.tallies[known_tallies:]
             self.state.together = fitting_size(self.state.together, tallies, plan.node.timeout)
         self.finished_units += stop - start

@@ -55,7 +55,9 @@ class LayerOutput(NamedTuple):
 class Signature(NamedTuple):
     """All that a plan follows from."""
 
-    packed_trees: bytes  # first: only once these are equal is it safe to compare the call's scalars
+    # The call's trees as bytes, which tell 1 from 1.0 and True. They are compared before `call`,
+    # where `==` could raise for NumPy scalars of different kinds.
+    packed_trees: bytes
     call: CallPlan
     store: Store  # the fleet's: the ids of parts mean nothing to another
     purpose: Purpose

@@ -20,7 +20,7 @@ from ...protocol.plans import (
 from ..inputs.buffer_pool import BufferPool
 from ..inputs.call import Call
 from ..inputs.snapshot import Snapshot
-from ..inputs.specs import SHARED, TensorSpec
+from ..inputs.specs import ROWS, SHARED, TensorSpec
 from .compiling import DETERMINISTIC
 from .ending import Ending
 from .exchange import Exchange
@@ -58,7 +58,7 @@ class Request:
         self.snapshots = snapshots  # the inputs, then each order's cotangents
         self.gradients = gradients  # the tensors whose gradients it returns
         self.purpose, self.grouping = purpose, grouping
-        self.first = first  # for a derivative, the call's forward pass
+        self.first = first  # None unless this is a derivative
         # In a stream of calls, how many samples came before. Seeds and errors count them.
         self.offset = offset
         self.last = history.last_request(purpose.order, bool(call.trainable), bool(grouping.how))
@@ -114,18 +114,18 @@ class Request:
             snapshot.finish()
             inputs.append(snapshot.layout)
         signature = Signature(
-            call.packed_trees,
-            call.plan,
-            call.store,
-            self.purpose,
-            self.grouping.how,
-            self._compile() if call.options.compile else 0,
-            call.count,
-            self._pieces(workers),
-            retries,
-            inputs,
-            [spec for spec in self.gradients if spec.owner < 0],
-            last.output,
+            packed_trees=call.packed_trees,
+            call=call.plan,
+            store=call.store,
+            purpose=self.purpose,
+            vectorize=self.grouping.how,
+            compile=self._compile() if call.options.compile else 0,
+            count=call.count,
+            pieces=self._pieces(workers),
+            retries=retries,
+            inputs=inputs,
+            gradients=[spec for spec in self.gradients if spec.owner in (ROWS, SHARED)],
+            last_output=last.output,
         )
         plans = last.plans = find_plan(last.plans, signature)
         self.exchange = Exchange(

@@ -157,7 +157,7 @@ def take_apart(
         _refuse_dual_tensors(values)
     wants_gradients = torch.is_grad_enabled() and options.kind != TASK
     trainable = [at for at, value in enumerate(values) if wants_gradients and requires_grad(value)]
-    trainable_keys, computed_keys = _file_trainable(specs, values, trainable, batch)
+    trainable_keys, computed_keys = _sort_trainable(specs, values, trainable, batch)
     coordinates, noise = 0, []
     if options.source != AUTOGRAD and batch.count:
         wanted = [specs[at] for at in trainable]
@@ -243,14 +243,18 @@ def _describe_keywords(
 def _list_tensors(batch: Batch, capture: Capture) -> tuple[list[TensorSpec], list[Any]]:
     """A spec for each of the call's tensors and arrays, and those themselves."""
     specs, values = [], []
-    for owner, found in (ROWS, batch.rows), *enumerate(batch.singles), (SHARED, capture.tensors):
+    for owner, found in (
+        (ROWS, batch.rows),
+        *enumerate(batch.item_tensors),
+        (SHARED, capture.tensors),
+    ):
         for key, value in found.items():
             specs.append(spec_of(key, owner, value))
             values.append(value)
     return specs, values
 
 
-def _file_trainable(
+def _sort_trainable(
     specs: list[TensorSpec], values: list[Any], trainable: list[int], batch: Batch
 ) -> tuple[list[str], list[str]]:
     """Returns the plan's `trainable` and `computed`. A sample's own keys go in its description."""
@@ -271,8 +275,8 @@ def _first_device_and_dtype(batch: Batch, values: list[Any]) -> tuple[torch.devi
 
     Positional arguments come first, in the order in which they were given.
     """
-    if batch.singles and batch.rows:
-        first_sample = batch.rows | batch.singles[0]
+    if batch.item_tensors and batch.rows:
+        first_sample = batch.rows | batch.item_tensors[0]
         values = [first_sample[key] for _, key in batch.keys(0)] + values
     device = floating = None
     for value in values:

@@ -36,7 +36,7 @@ class Snapshot:
     """Private copies of some tensors, laid out as chunks carry them.
 
     What belongs to single samples lies in one `block`: each tensor of rows, then the offsets of the
-    samples' records, then those. Shared tensors lie in `bundles`, and two with different
+    samples' records, then the records. Shared tensors lie in `bundles`, and two with different
     `lifetimes` never share one. All this exists once `finish` has run.
     """
 
@@ -137,7 +137,10 @@ class Snapshot:
         places = {}
         for arrays in by_lifetime:
             pieces, size = list[Frame](), 0
-            for key, array in sorted(arrays.items(), key=lambda pair: pair[1].nbytes < enough):
+            # Large arrays go first, so that each has a bundle to itself.
+            is_small = {key: array.nbytes < enough for key, array in arrays.items()}
+            for key in sorted(arrays, key=is_small.__getitem__):
+                array = arrays[key]
                 places[key] = Place(len(self.bundles), size, array.dtype.str, list(array.shape))
                 pieces += as_bytes(array), _PADDING[array.nbytes % 64]
                 size += array.nbytes + len(pieces[-1])

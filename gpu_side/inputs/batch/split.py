@@ -44,7 +44,7 @@ class Batch:
         if not arguments:
             raise TypeError(f"a call needs at least one positional argument. {_RULE}")
         self.rows: dict[str, Any] = {}
-        self.singles: list[dict[str, Any]] = []  # each sample's own tensors and arrays, by key
+        self.item_tensors: list[dict[str, Any]] = []  # by sample, then by key; arrays too
         self.items: list[Description] = []  # one for each sample, if there are lists
         self.shape: tuple[int, ...] = ()
         self._dimensions, self._capture, self._numpy = dimensions, capture, numpy
@@ -135,7 +135,8 @@ class Batch:
             items = [self._split(item, f"{name}.{field}", depth + 1) for field, item in named]
             return NamedTupleNode(items, list(fields), cls.__name__, self._capture.kind(cls))
         assert structure
-        pairs, make = list(structure[0].items()), structure[1]
+        contents, make = structure
+        pairs = list(contents.items())
         items = [self._split(item, f"{name}[{key!r}]", depth + 1) for key, item in pairs]
         keys = [self._capture.tree(key, name) for key, _ in pairs]
         return DictNode(items, keys, None if make is None else self._capture.leaf(make))
@@ -219,11 +220,11 @@ class Batch:
             index = modules.described_too_soon.pop()
             found[index] = describe(index)
         self.items = [described for described, _ in found]
-        self.singles = [tensors for _, tensors in found]
+        self.item_tensors = [tensors for _, tensors in found]
 
 
 def _samples_of(value: object, name: str) -> list[Any]:
-    """Those of a collection that is neither a list nor a tensor."""
+    """The samples of a collection that is neither a list nor a tensor."""
     advice = containers.advice_against(value)
     if advice is None and isinstance(value, Sized):
         if isinstance(value, Iterable) or hasattr(value, "__getitem__"):
@@ -237,7 +238,7 @@ def _samples_of(value: object, name: str) -> list[Any]:
 
 
 def _sequences(packed: PackedSequence) -> list[torch.Tensor]:
-    """In the batch's original order, attached to the packed data."""
+    """The sequences in the batch's original order, attached to the packed data."""
     sizes = packed.batch_sizes
     positions = torch.arange(int(sizes[0]), device="cpu")[:, None]
     present = positions < sizes
