@@ -124,7 +124,7 @@ def _whole_header(frames: Sequence[Any]) -> Any:
 
 
 def as_bytes(array: Array) -> Array:
-    """Its elements in C order; a view if they already are."""
+    """The array's bytes in C order; a view if they already are."""
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
 
 

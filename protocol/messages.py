@@ -249,7 +249,7 @@ def _is_an_order(chunk: ChunkMessage, block: int) -> bool:
 
 
 def _is_valid_reply(reply: Reply) -> bool:
-    """It also gives the reply's records their types."""
+    """Checks a reply, and turns its inner lists into named tuples."""
     for number in reply.recorded, reply.ran, reply.seconds, reply.squares, reply.held:
         if not 0 <= number < _MOST:
             return False

@@ -12,7 +12,7 @@ _EXACT_INTEGERS = 1 << 53
 
 
 def collate(samples: list[Any], shape: tuple[int, ...]) -> Any:
-    """None stands for a sample that was skipped, or that lacks this field."""
+    """Joins one field of the samples' aux. A sample that was skipped, or lacks it, is None."""
     present = [each for each in samples if each is not None]
     if not present:
         return samples

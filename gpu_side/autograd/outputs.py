@@ -99,7 +99,7 @@ def _loss(request: Request, pool: BufferPool) -> Outputs:
 
 
 def loss_dtype(call: Call, results: Results) -> np.dtype[Any]:
-    """That of the widest tensor that fn returned; for plain numbers, the call's own."""
+    """The dtype of the widest tensor that fn returned; for plain numbers, the call's own."""
     marks = _any_of(results.marks(VALUE))
     is_double = marks & DOUBLE or (not marks & SINGLE and call.number_dtype is torch.float64)
     return np.dtype(np.float64 if is_double else np.float32)

@@ -140,7 +140,7 @@ def _warn_that_nothing_trains(call: Call) -> None:
 
 
 def _row_seeds(seed: int) -> torch.Tensor:
-    """One for each row of the enclosing vmaps."""
+    """A seed for each row of the enclosing vmaps."""
     seeds, generator = torch.tensor(seed, device="cpu"), np.random.default_rng(seed)
     for each in torch_internals.active_transforms():
         if isinstance(each, torch_internals.VmapInterpreter) and each.randomness() != "same":

@@ -227,7 +227,7 @@ class Dispatcher:
     def _note_groups(
         self, node: _Node, request: Request, groups: list[GroupTime], now: float
     ) -> None:
-        """For a trace. A node's clock is not ours: its times count back from the reply's."""
+        """Adds the groups to a trace. A node has its own clock, so times count from the reply."""
         for worker, start, stop, began, ended in groups:
             details = {
                 "start": start,

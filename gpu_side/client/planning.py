@@ -152,7 +152,7 @@ def _output_rows(signature: Signature) -> tuple[Tree, list[Form]]:
 
 
 def _form(spec: TensorSpec) -> Form:
-    """That of the gradient: one sample's slice of rows, or all of a shared tensor."""
+    """The form of a gradient: one sample's slice of rows, or all of a shared tensor."""
     assert spec.dtype
     shape = spec.shape[1:] if spec.owner == ROWS else spec.shape
     return Form(spec.key, _NUMPY_NAMES.get(spec.dtype, "<f4"), list(shape))

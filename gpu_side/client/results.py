@@ -187,11 +187,11 @@ class Results:
         return self._marks[column :: len(self._columns) + 1] if column else b""
 
     def rows(self, key: str) -> list[Array]:
-        """Each chunk's, in order. Only those with a mark are defined."""
+        """Each chunk's rows with that key, in order. Only a row with a mark is defined."""
         return [block.rows[key] for block in self._blocks]
 
     def array(self, key: str, index: int) -> Array | None:
-        """One sample's, wherever the worker put it."""
+        """One sample's result with that key, from its record or its row."""
         if index in self.arrays and key in self.arrays[index]:
             return self.arrays[index][key]
         column = self._columns.get(key)
@@ -211,7 +211,7 @@ class Results:
     def tensors(
         self, specs: Sequence[TensorSpec | None], weights: Array | None = None
     ) -> list[torch.Tensor | None]:
-        """Each a copy, times one weight for all samples or one for each. None where none came."""
+        """Copies of the results, or None where none came. `weights` has one, or one a sample."""
         if self._owner and self._owner != os.getpid():
             raise FleetError(
                 f"this gradient lies in the shared memory of process {self._owner}, so a forked "

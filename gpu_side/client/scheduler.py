@@ -203,7 +203,7 @@ class Scheduler:
             del self._waiting[request]
 
     def _send_shares(self, request: RequestState, nodes: list[int], now: float) -> bool:
-        """One chunk to each of those nodes that should have one now. Returns whether any had."""
+        """Sends a chunk to each of those nodes that is due one. Returns whether any was."""
         if request.in_flight:
             nodes = self._ready_for_more(request, nodes)
         sizes = shares(request, self.nodes, now) if nodes else {}

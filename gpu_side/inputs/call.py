@@ -124,7 +124,7 @@ class Originals(NamedTuple):
 
 
 def draw_seed() -> int:
-    """From torch's global generator, so that `manual_seed` and checkpointing govern it."""
+    """Draws from torch's global generator, so that `manual_seed` and checkpointing govern it."""
     with torch_internals.without_transforms():
         return int(torch.randint(1 << 62, (), device=CPU).item())
 

@@ -23,7 +23,7 @@ def noise_specs(
     specs: Sequence[TensorSpec],
     values: Sequence[object],
 ) -> list[TensorSpec]:
-    """One for each floating-point tensor or array in those arguments, with a sample's draws."""
+    """The specs of the draws for each floating-point tensor or array in those arguments."""
     if batch.count * draws > MAX_EVALUATIONS:
         raise ValueError(
             f"Perturbed would need {batch.count * draws:,} evaluations of fn; the limit is "

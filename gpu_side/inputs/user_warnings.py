@@ -49,7 +49,7 @@ def relay(caught: Iterable[CaughtWarning]) -> None:
 
 
 def categories(ancestry: str) -> list[type[Warning]]:
-    """Those of the named classes that are loaded here. A reply imports nothing."""
+    """The named classes that are already loaded here: a reply must not cause an import."""
     loaded: list[type[Warning]] = [Warning]
     for category in loaded:
         loaded += category.__subclasses__()

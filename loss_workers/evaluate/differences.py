@@ -70,7 +70,7 @@ def _left_on(modules: list[torch.nn.Module]) -> Iterator[tuple[str, Any]]:
 
 
 def _parameters_made_here(graph: set[Any], forward: KeptForward) -> str:
-    """Only those that outlive the sample: the loop would not train any other either."""
+    """Describes the parameters that fn has made and kept, which the plain loop would train."""
     sent = set(map(id, (forward.leaves | forward.shared).values()))
     variables = (getattr(node, "variable", None) for node in graph)
     made = [each for each in variables if type(each) is torch.nn.Parameter and id(each) not in sent]

@@ -57,7 +57,7 @@ class GraphStore:
         return graphs
 
     def forget(self, program: Program | None) -> None:
-        """Those that refer to that program's objects; or with None, all."""
+        """Drops the graphs that refer to that program's objects; or with None, all graphs."""
         for graphs in self._calls.values():
             if program in (None, graphs.program):
                 graphs.forget()

@@ -63,7 +63,7 @@ class Logs:
 
 
 def _call_own_handlers(logger: logging.Logger | None, record: logging.LogRecord) -> None:
-    """Those that fn or an initializer has added, unless they only print."""
+    """Calls the handlers that fn or an initializer has added, unless they only print."""
     while logger:
         for handler in logger.handlers:
             prints = getattr(handler, "stream", None) in (sys.stdout, sys.stderr)

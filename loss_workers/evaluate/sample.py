@@ -55,7 +55,7 @@ class Sample:
                 self.item_record = item
 
     def cotangents(self) -> list[dict[str, Array]]:
-        """For each order, by the keys of the results that they weigh."""
+        """For each order, the cotangents by the keys of the results that they weigh."""
         return cotangents_among(self.arrays, self.chunk)
 
     def build(self) -> list[Any]:
@@ -78,7 +78,7 @@ class Sample:
         return tree
 
     def keys(self, tree: Tree) -> Iterator[str]:
-        """Those of the sample's tensors and arrays in that argument."""
+        """The keys of the sample's tensors and arrays in that argument."""
         for leaf in trees.leaves(tree):
             inner = trees.leaves(self.tree(leaf))
             yield from (each.key for each in inner if isinstance(each, KeyedLeaf))

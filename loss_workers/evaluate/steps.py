@@ -87,7 +87,7 @@ class Steps:
         )
 
     def gradients(self, sample: Sample, forward: KeptForward, cotangents: Cotangents) -> Gradients:
-        """From autograd or the user's own code. No cotangents stand for a loss's cotangent of 1."""
+        """Gets the gradients from autograd or the user's code. No cotangents mean a weight of 1."""
         try:
             gradients = self._source(self.chunk, sample, forward, cotangents)
         except Exception:

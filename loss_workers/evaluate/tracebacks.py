@@ -76,7 +76,7 @@ def type_name(error: BaseException) -> str | None:
 
 
 def with_versions(error: BaseException) -> str:
-    """For an error that a difference between the two machines may explain."""
+    """The error's text with this worker's versions, which may differ from the trainer's."""
     return f"{explain(error)}\n\n{WORKER_HAS} {versions()}."
 
 

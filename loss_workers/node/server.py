@@ -100,7 +100,7 @@ class Node:
         )
 
     def handle_signals(self, stop: Collection[int], heard: list[int]) -> None:
-        """Those in `stop` are appended to `heard`. The others that a job gets do no harm."""
+        """Appends the signals in `stop` to `heard`, and survives the others that a job gets."""
 
         def on_signal(number: int, _: object) -> None:
             if number == signal.SIGTERM:

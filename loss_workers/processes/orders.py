@@ -73,7 +73,7 @@ def send(channel: socket.socket, order: Fork | Kill) -> None:
 
 
 def receive(channel: socket.socket) -> Fork | Kill | None:
-    """None once the node has closed its end."""
+    """The node's next order; None once it has closed its end."""
     data, descriptors, _, _ = socket.recv_fds(channel, _ORDER.size, 2)
     if not data:
         return None

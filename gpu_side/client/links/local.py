@@ -156,7 +156,7 @@ class LocalTransport:
 
 
 def _remove(socket: Path) -> None:
-    """With its folder. Unlike `shutil.rmtree`, this needs no descriptor."""
+    """Removes the socket and its folder. Unlike `shutil.rmtree`, this needs no descriptor."""
     with contextlib.suppress(OSError):
         socket.unlink(missing_ok=True)
         socket.parent.rmdir()

@@ -44,7 +44,7 @@ class Transport(Protocol):
         """Called several times a second. `waiting`: a call needs workers, and there is none."""
 
     def send(self, node: int, message: ChunkMessage | Drop | Cancel) -> None:
-        """If it cannot arrive, a Left follows."""
+        """If the message cannot arrive, a `Left` event follows."""
 
     def disconnect(self) -> None:
         """Ends every session, with no event. Later ticks begin new ones."""

@@ -37,7 +37,7 @@ def fields_of(value: Any, dimensions: int, numpy: bool) -> tuple[Mapping[Any, An
 
 
 def advice_against(value: object) -> str | None:
-    """For what can be iterated over, but would not give the samples that the user means."""
+    """Advice for a value that can be iterated over, but whose items are not its samples."""
     if isinstance(value, (str, bytes, bytearray, memoryview)):
         return "For one a sample, pass a list of them. "
     if isinstance(value, Set):
@@ -53,7 +53,10 @@ def advice_against(value: object) -> str | None:
 
 
 def in_order(value: Any) -> Iterable[Any]:
-    """By position. A data set may never raise IndexError, and a graph batch iterates its fields."""
+    """A collection's samples, by position.
+
+    Iterating would not do: a data set may never raise IndexError, and a graph batch gives fields.
+    """
     is_indexed = isinstance(value, Sized) and hasattr(value, "__getitem__")
     if not is_indexed or isinstance(value, (Sequence, IterableDataset)) or hasattr(value, "iloc"):
         return map(as_it_is_now, value)

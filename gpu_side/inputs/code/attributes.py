@@ -22,7 +22,7 @@ def has_own_reduce(kind: Any) -> bool:
 
 
 def reduce_own_subclass(value: object) -> Reduced | None:
-    """For an object of the user's subclass of an array, a `defaultdict`, a date or the like."""
+    """Reduces an object of the user's subclass of an array, a `defaultdict` or the like."""
     kind = type(value)
     if not is_own(kind.__module__) or kind in copyreg.dispatch_table:
         return None
@@ -77,7 +77,7 @@ def _seem_alike(one: Any, other: Any) -> bool:
 
 
 def _attributes_of(value: object) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Those in its `__dict__`, and those in its slots."""
+    """The attributes in the value's `__dict__`, and those in its slots."""
     state: Any = object.__getstate__(value)
     fields, slots = state if type(state) is tuple else (state, {})
     return fields or {}, slots

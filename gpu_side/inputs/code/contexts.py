@@ -21,7 +21,7 @@ def any_is_open() -> bool:
 
 
 def warn_of(once: Once, differentiates: bool) -> None:
-    """For a call whose fn gets tensors. `differentiates`: autograd runs on the workers."""
+    """Warns of open contexts that workers lack. `differentiates`: autograd runs there."""
     for mode in (*function_modes(), *dispatch_modes()):
         if not type(mode).__module__.startswith("torch."):
             once.warn(

@@ -133,7 +133,7 @@ class FollowUps:
                 self._hold(value).unspelled.update(names)
 
     def _follow_operator(self, operator: str) -> None:
-        """Its kernels are those of the imported module, which gets the globals that they read."""
+        """Sends the globals that an operator's kernels read. A worker imports their module."""
         self._operators.add(operator)
         for name, variables in operators.definers(operator).items():
             if module := sys.modules.get(name):

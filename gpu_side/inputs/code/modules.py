@@ -14,7 +14,7 @@ _HOOKS = [name for name in vars(torch.nn.Module()) if "_hook" in name]
 
 
 def reduce_module(module: torch.nn.Module) -> Reduced | None:
-    """None if the module's own pickle has all of it."""
+    """How to pickle a module; None if its own way loses nothing."""
     fields, reduced = vars(module), None
     if "parametrizations" in torch_internals.submodules_of(module):
         reduced = _reduce_parametrized(module)
@@ -28,7 +28,7 @@ def reduce_module(module: torch.nn.Module) -> Reduced | None:
 
 
 def _reduce_parametrized(module: Any) -> Reduced:
-    """It refuses to be pickled because its class is made on the fly; such classes travel here."""
+    """torch refuses to pickle such a module, whose class is made on the fly. We send the class."""
     empty = object.__new__, (type(module),)
     state = _state_of(module)
     if not torch_internals.parametrizations_are_cached():

@@ -75,7 +75,7 @@ def _scan(outer: types.CodeType) -> Reads:
 
 
 def _argument_count(steps: list[dis.Instruction]) -> int:
-    """Of the call of what the first step loads; 0 if that is not plain to see."""
+    """How many arguments are passed to what the first step loads; 0 if that is unclear."""
     depth = 0
     for step in steps:
         depth += dis.stack_effect(step.opcode, step.arg, jump=False)

@@ -118,7 +118,7 @@ def _home_of(value: object) -> _Home:
 
 
 def _homes_of(value: object) -> Iterator[_Home]:
-    """Where it is a global of an own module, or an attribute of one."""
+    """Where the value is a global of an own module, or an attribute of such a global."""
     for module_name, module in own_modules():
         for name, item in _fields(module).items():
             if item is value:

@@ -29,7 +29,7 @@ def reduce_dispatcher(jitted: Any) -> Reduced:
 
 
 def reduce_class(cls: Any) -> Reduced:
-    """For a class that `jitclass` has made."""
+    """How a worker rebuilds a class that `jitclass` has made."""
     fields = list(vars(cls)["class_type"].struct.items())
     return sys.modules["numba.experimental"].jitclass, (cls.__bases__[0], fields)
 

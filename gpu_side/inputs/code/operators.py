@@ -32,7 +32,7 @@ def name_of(value: object) -> str | None:
 
 
 def reduce_operator(value: object) -> Reduced | None:
-    """For an operator or a namespace of them."""
+    """How a worker finds an operator, or a namespace of them; None for any other value."""
     name = name_of(value)
     if name is None:
         return None

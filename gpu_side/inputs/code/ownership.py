@@ -82,7 +82,7 @@ def would_be_own(top: str) -> bool:
 
 
 def own_modules() -> Iterator[tuple[str, types.ModuleType]]:
-    """Those that can be imported, by name. One comes before those that import it."""
+    """The user's importable modules, with their names. Each comes before those that import it."""
     for name, module in sys.modules.copy().items():
         path = str(getattr(module, "__dict__", {}).get("__file__"))
         if path.endswith(".py") and not name.startswith("__") and is_own(name):

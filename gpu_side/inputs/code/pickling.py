@@ -181,7 +181,7 @@ class CodePickler(pickle.Pickler):
         return later.reduced
 
     def _ordered_dict(self, mapping: OrderedDict[Any, Any]) -> Reduced | None:
-        """Its own way to pickle is slow."""
+        """Reduces an OrderedDict faster than its own `__reduce__` does."""
         if vars(mapping):
             return self._object(mapping)
         return OrderedDict, (), None, None, iter(mapping.items())

@@ -16,8 +16,7 @@ from ....protocol.codec import Array
 from ....protocol.plans import VALUE, cotangent_key
 from ....protocol.torch_internals import gradient_of, run_backward, set_gradient
 from ..chunk import OpenChunk
-from ..graphs import KeptForward as KeptForward
-from ..graphs import Leaves
+from ..graphs import KeptForward, Leaves
 from ..sample import Sample
 from ..tracebacks import Misuse
 from .observer import OBSERVER, leaves_behind

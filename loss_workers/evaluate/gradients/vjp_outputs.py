@@ -34,7 +34,7 @@ def can_be_rebuilt(returned: Any) -> bool:
 
 
 def describe(returned: Any) -> Tree:
-    """Its tensors and arrays have the keys that they have among the layer's outputs."""
+    """The tree of what fn returned, with the same keys as the layer's outputs."""
     numbers = itertools.count()
 
     def leaf(value: Any) -> Tree:

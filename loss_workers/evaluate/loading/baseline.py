@@ -65,7 +65,7 @@ class Baseline:
         )
 
     def changed_slots(self) -> set[Slot]:
-        """Those whose tensors have other memory, or have been changed in place."""
+        """The slots whose tensors have other memory, or have been changed in place."""
         states = zip(self.slots, self._pointers, self._versions, strict=True)
         return {
             slot
