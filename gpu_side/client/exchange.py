@@ -10,6 +10,7 @@ from ...protocol.codec import Array
 from ...protocol.errors import ProtocolError
 from ...protocol.messages import NOWHERE, OUTSIDE_SAMPLES, ChunkMessage, Reply
 from ...protocol.sums import Sum
+from ...protocol.tickets import ChunkBody
 from ..inputs.buffer_pool import BufferPool
 from ..inputs.call import Call
 from ..inputs.parts import Part
@@ -79,7 +80,7 @@ class Exchange:
         self._failed_samples = set(omitted)  # no later chunk runs their units
 
         self.input_bytes = 0
-        self._body = [plan.part.id, seed, offset, self.graphs.id if self.graphs else 0]
+        bundles = []
         self.parts = {plan.part.id: plan.part}  # all that its chunks need, by id
         for part in call.program, self.graphs, *call.keyword_parts, *call.handle_parts:
             if part:
@@ -88,7 +89,9 @@ class Exchange:
             self.input_bytes += len(snapshot.block)
             for part in snapshot.bundles:
                 self.parts[part.id] = part
-                self._body.append(part.id)
+                bundles.append(part.id)
+        graphs = self.graphs.id if self.graphs else 0
+        self._body = ChunkBody(plan.part.id, seed, offset, graphs, bundles).pack()
 
     def message(
         self,
@@ -199,7 +202,7 @@ class Exchange:
         if reply.retries and not reply.failures:
             self.last_crash = reply.retries[-1].cause
         if self.state.together and not self.last_crash:
-            # Groups start small. The later chunks of a long call use the size that has proved to fit.
+            # Groups start small. A long call's later chunks use the size that has proved to fit.
             tallies = self.results.tallies[known_tallies:]
             self.state.together = fitting_size(self.state.together, tallies, plan.node.timeout)
         self.finished_units += stop - start

@@ -51,20 +51,22 @@ class Request:
         gradients: Sequence[TensorSpec],
         purpose: Purpose,
         grouping: Grouping,
-        first: "Request | None" = None,
+        forward_pass: "Request | None" = None,
         offset: int | None = None,
     ) -> None:
         self.call, self.history, self.seed = call, history, seed
         self.snapshots = snapshots  # the inputs, then each order's cotangents
         self.gradients = gradients  # the tensors whose gradients it returns
         self.purpose, self.grouping = purpose, grouping
-        self.first = first  # None unless this is a derivative
+        self.forward_pass = forward_pass  # None unless this is a derivative
         # In a stream of calls, how many samples came before. Seeds and errors count them.
         self.offset = offset
         self.last = history.last_request(purpose.order, bool(call.trainable), bool(grouping.how))
         self.began, self.ending = time.monotonic(), Ending()
         self.skipped: dict[int, SampleError] = {}  # by sample, once it has ended
-        self.omitted: Collection[int] = first.skipped if first else ()  # samples that do not run
+        self.omitted: Collection[int] = (
+            forward_pass.skipped if forward_pass else ()
+        )  # samples that do not run
 
     @classmethod
     def forward(
@@ -108,7 +110,7 @@ class Request:
 
     def prepare(self, pool: BufferPool, retries: int, workers: int) -> None:
         """Waits for the device, if it must, and finds the plan."""
-        call, first, last = self.call, self.first, self.last
+        call, forward_pass, last = self.call, self.forward_pass, self.last
         inputs = []
         for snapshot in self.snapshots:
             snapshot.finish()
@@ -137,10 +139,10 @@ class Request:
             self.offset or 0,
             pool,
             group_size=self.grouping.size,
-            forward=first.exchange if first else None,
+            forward=forward_pass.exchange if forward_pass else None,
             omitted=self.omitted,
         )
-        if not first:
+        if not forward_pass:
             self.history.hold_parts(call, self.snapshots[0].bundles)
 
     def sample_of(self, unit: int) -> int:

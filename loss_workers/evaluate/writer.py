@@ -31,7 +31,7 @@ class Mailbox:
         self._file, self._packer, self._size, self._largest = file, records.Packer(), 0, 0
 
     def write(self, unit: int, fields: dict[str, Any]) -> None:
-        """At once: fn may reuse an array's memory for its next sample."""
+        """Writes a record at once, since fn may reuse an array's memory for its next sample."""
         pieces = self._packer.pack([unit, fields])
         self._size += sum(map(self._file.write, pieces))  # type: ignore[arg-type]
 
@@ -79,12 +79,12 @@ class Writer:
             self._sum_at, self._present = sum_at, self._sum.present.data
             self._totals: dict[str, torch.Tensor] = {}
         pieces = self._chunk.request.pieces
-        first = max(self._start, start - start % pieces)
-        marks = self._marks[:: self._width][first - self._start : stop - self._start].tobytes()
+        first_mark = max(self._start, start - start % pieces)
+        marks = self._marks[:: self._width][first_mark - self._start : stop - self._start].tobytes()
         if OMITTED not in marks:
             return range(start, stop)
         units, failed_sample = [], -1
-        for unit, mark in enumerate(marks, first):
+        for unit, mark in enumerate(marks, first_mark):
             if mark == OMITTED:
                 failed_sample = unit // pieces
             elif unit >= start and unit // pieces != failed_sample:
@@ -94,22 +94,25 @@ class Writer:
     def write(
         self, unit: int, output: Output | None, gradients: Gradients, fields: dict[str, Any]
     ) -> None:
-        """`fields` is the rest of its record. What may fail comes before the sum is touched."""
+        """Writes one unit's results. `fields` is the rest of its record.
+
+        The sum is changed last, so a unit that fails here has added nothing to it.
+        """
         position = unit - self._start
-        rows, marks, first = self._rows, self._marks, position * self._width
+        rows, marks, first_mark = self._rows, self._marks, position * self._width
         if output is not None:
             if output.aux:
                 fields[work.AUX] = output.aux
             if self._is_loss:
                 rows[VALUE][position] = output.tree
-                marks[first + 1] = _mark_of_loss(output.values.get(VALUE))
+                marks[first_mark + 1] = _mark_of_loss(output.values.get(VALUE))
             else:
                 self._write_output(position, output, fields)
         dense_shared: Gradients = {}
         for key, gradient in gradients.items():
             if key in rows:
                 rows[key][position] = as_array(gradient)
-                marks[first + self._columns[key]] = WRITTEN
+                marks[first_mark + self._columns[key]] = WRITTEN
             elif key not in self._summed:
                 fields.setdefault(work.GRADIENTS, {})[key] = as_array(gradient)
             elif gradient.is_sparse:
@@ -122,7 +125,7 @@ class Writer:
             self._mailbox.write(unit, fields)
         if dense_shared:
             self._add(dense_shared)
-        marks[first] = DONE
+        marks[first_mark] = DONE
 
     def repeat(self, units: list[int], at: int, stacked: dict[str, Any]) -> None:
         """`units[at]` has been written in rows alone. Writes the later ones, which are like it."""
@@ -136,12 +139,12 @@ class Writer:
         self._mailbox.write(unit, fields)
 
     def erase(self, unit: int) -> None:
-        first = (unit - self._start) * self._width
-        self._marks[first : first + self._width] = bytes(self._width)
+        first_mark = (unit - self._start) * self._width
+        self._marks[first_mark : first_mark + self._width] = bytes(self._width)
 
     def _write_output(self, position: int, output: Output, fields: dict[str, Any]) -> None:
-        """A layer's or a task's: in the rows if it has their form, and otherwise in the record."""
-        values, first = output.values, position * self._width
+        """Puts a layer's or a task's output in the rows if it fits them, or else in `fields`."""
+        values, first_mark = output.values, position * self._width
         attached = [key for key, value in values.items() if getattr(value, "requires_grad", False)]
         if (
             self._rows
@@ -150,7 +153,9 @@ class Writer:
         ):
             for key, value in values.items():
                 self._rows[key][position] = to_array(value)
-                self._marks[first + self._columns[key]] = WRITTEN | ATTACHED * (key in attached)
+                self._marks[first_mark + self._columns[key]] = WRITTEN | ATTACHED * (
+                    key in attached
+                )
         else:
             arrays = {key: as_array(value) for key, value in values.items()}
             fields[work.OUTPUT] = OutputRecord(output.tree, arrays, attached)
@@ -168,7 +173,7 @@ class Writer:
 
 
 def _mark_of_loss(value: torch.Tensor | None) -> int:
-    """None stands for a plain number."""
+    """The mark of a loss's row. `value` is None if fn returned a plain number."""
     if value is None:
         return WRITTEN
     return WRITTEN | _PRECISION.get(value.dtype, 0) | ATTACHED * value.requires_grad
