@@ -64,9 +64,8 @@ class Request:
         self.last = history.last_request(purpose.order, bool(call.trainable), bool(grouping.how))
         self.began, self.ending = time.monotonic(), Ending()
         self.skipped: dict[int, SampleError] = {}  # by sample, once it has ended
-        self.omitted: Collection[int] = (
-            forward_pass.skipped if forward_pass else ()
-        )  # samples that do not run
+        # The samples that do not run.
+        self.omitted: Collection[int] = forward_pass.skipped if forward_pass else ()
 
     @classmethod
     def forward(

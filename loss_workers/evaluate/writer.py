@@ -79,12 +79,12 @@ class Writer:
             self._sum_at, self._present = sum_at, self._sum.present.data
             self._totals: dict[str, torch.Tensor] = {}
         pieces = self._chunk.request.pieces
-        first_mark = max(self._start, start - start % pieces)
-        marks = self._marks[:: self._width][first_mark - self._start : stop - self._start].tobytes()
+        first = max(self._start, start - start % pieces)
+        marks = self._marks[:: self._width][first - self._start : stop - self._start].tobytes()
         if OMITTED not in marks:
             return range(start, stop)
         units, failed_sample = [], -1
-        for unit, mark in enumerate(marks, first_mark):
+        for unit, mark in enumerate(marks, first):
             if mark == OMITTED:
                 failed_sample = unit // pieces
             elif unit >= start and unit // pieces != failed_sample:
@@ -153,9 +153,8 @@ class Writer:
         ):
             for key, value in values.items():
                 self._rows[key][position] = to_array(value)
-                self._marks[first_mark + self._columns[key]] = WRITTEN | ATTACHED * (
-                    key in attached
-                )
+                mark = WRITTEN | ATTACHED if key in attached else WRITTEN
+                self._marks[first_mark + self._columns[key]] = mark
         else:
             arrays = {key: as_array(value) for key, value in values.items()}
             fields[work.OUTPUT] = OutputRecord(output.tree, arrays, attached)
