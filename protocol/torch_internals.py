@@ -58,6 +58,8 @@ NAMES = {
     "is_legacy_batched": "torch._C._functorch:is_legacy_batchedtensor",
     "add_legacy_batch_dim": "torch:_add_batch_dim",
     "remove_legacy_batch_dim": "torch:_remove_batch_dim",
+    "enter_legacy_vmap": "torch._C:_vmapmode_increment_nesting",  # both return the new depth
+    "leave_legacy_vmap": "torch._C:_vmapmode_decrement_nesting",
     # Tensors.
     "tree_leaves": "torch.utils._pytree:tree_leaves",
     "flatten_dense_tensors": "torch._C._nn:flatten_dense_tensors",
@@ -172,6 +174,21 @@ def forward_mode_is_on() -> bool:
     return bool(sys.modules["torch.autograd.forward_ad"]._current_level >= 0)
 
 
+@contextlib.contextmanager
+def outside_legacy_vmap() -> Iterator[None]:
+    """Suspends the older vmap, which refuses random draws, and on torch 2.11 `backward`."""
+    enter, leave = __getattr__("enter_legacy_vmap"), __getattr__("leave_legacy_vmap")
+    # The depth belongs to a thread, so on a device's autograd thread it is already 0.
+    depth = enter() - 1
+    for _ in range(depth + 1):
+        leave()
+    try:
+        yield
+    finally:
+        for _ in range(depth):
+            enter()
+
+
 class AutogradSpy(Protocol):
     """Is told what Python code does with autograd. `gradient_of` and `run_backward` tell nobody."""
 
@@ -189,6 +206,11 @@ class _GradProperty(property):
     """Stands for `Tensor.grad`. A `TorchFunctionMode` knows an attribute by this name."""
 
     __name__ = "grad"
+
+    @property
+    def __objclass__(self) -> Any:
+        """Importing torch 2.11's compiler asks each attribute of `Tensor` for its owner."""
+        return sys.modules["torch"]._C.TensorBase
 
 
 def spy_on_autograd(spy: AutogradSpy) -> Callable[[], None]:

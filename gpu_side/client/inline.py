@@ -17,7 +17,7 @@ from ...loss_workers.evaluate.loading.session import Session
 from ...loss_workers.node.chunks import NodeMemory
 from ...loss_workers.node.service import Service
 from ...loss_workers.processes.scratch_folders import new_folder_name
-from ...protocol import tickets
+from ...protocol import tickets, torch_internals
 from ...protocol.machine import system
 from ...protocol.machine.memory import NODE, Arena
 from ...protocol.messages import Cancel, ChunkMessage, Drop, Message, Reply, Roster
@@ -207,6 +207,7 @@ def _like_a_worker(process: Process, threads: int) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         stack.enter_context(process.settings.in_trainer())
         stack.enter_context(set_aside_surroundings())
+        stack.enter_context(torch_internals.outside_legacy_vmap())
         if torch.get_num_threads() != threads:
             stack.callback(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(threads)

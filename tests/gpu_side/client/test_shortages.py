@@ -299,6 +299,7 @@ def test_a_forked_child_never_reads_what_its_parent_has_written_over(local):
     if not (child := os.fork()):
         code = 1
         try:
+            torch.set_num_threads(1)  # as a DataLoader does: OpenMP's threads were not forked
             os.read(wait, 1)
             assert torch.equal(output, -x) and torch.equal(torch.stack(values), -x)
             for read in (loss.backward, output.sum().backward, pending.result):

@@ -234,7 +234,7 @@ def test_a_scripted_module_is_named_by_its_path(inline):
 
 def test_a_long_chain_is_named_by_its_start(inline):
     chain = None
-    for _ in range(3000):
+    for _ in range(20_000):  # Python 3.13 pickles some thousands of levels
         chain = types.SimpleNamespace(next=chain)
     with pytest.raises(ValueError, match=r"`chain\.next\.next.*nested too deeply"):
         inline.map(lambda _: chain, [0])
