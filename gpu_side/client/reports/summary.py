@@ -94,8 +94,8 @@ def _tapes(period: Period, replayed: float) -> str:
         return ""
     reasons = {
         "awaited a recording": others[NEW] + others[WAITING],
-        "were compared with a tape": others[COMPARED],
-        "are faster without a tape": others[SLOWER],
+        "ran to test a tape": others[COMPARED],
+        "ran faster without a tape": others[SLOWER],
         f"can have no tape: {period.refusal}": others[REFUSED],
     }
     clauses = [f"{count:,} {reason}" for reason, count in reasons.items() if count]
