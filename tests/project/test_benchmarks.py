@@ -10,6 +10,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
 
@@ -46,18 +47,24 @@ def command(module: str, *args: object, **environment: str) -> subprocess.Comple
 @pytest.mark.integration
 @pytest.mark.timeout(900)
 def test_quick_run_covers_every_workload_and_draws_the_chart(load: Load, tmp_path: Path) -> None:
-    results, chart = tmp_path / "results.json", tmp_path / "chart.png"
-    run = command("benchmarks", "--quick", "--json", results)
-    assert run.returncode == 0, run.stderr
+    def run_quickly(suites: tuple[str, ...]) -> None:
+        results = tmp_path / f"{suites[0]}.json"
+        run = command("benchmarks", *suites, "--quick", "--json", results)
+        assert run.returncode == 0, run.stderr
+        assert str(ROOT) not in results.read_text()
+        found = json.loads(results.read_text())["suites"]
+        for suite in suites:
+            assert {result["name"] for result in found[suite]} >= set(load(suite).NAMES)
+            assert f"## {suite}" in run.stdout
 
-    text = results.read_text()
-    suites = json.loads(text)["suites"]
-    for suite in load("__main__").SUITES:
-        assert {result["name"] for result in suites[suite]} >= set(load(suite).NAMES)
-        assert f"## {suite}" in run.stdout
-    assert {"loop", "pool", "rpc", "lossfleet", "ceiling"} <= suites["peers"][0]["timings"].keys()
-    assert str(ROOT) not in text
+    # A run's contenders take turns, so one run alone would leave a core idle.
+    suites = load("__main__").SUITES
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(run_quickly, [suites[first::3] for first in range(3)]))
 
+    results, chart = tmp_path / "peers.json", tmp_path / "chart.png"
+    timings = json.loads(results.read_text())["suites"]["peers"][0]["timings"]
+    assert {"loop", "pool", "rpc", "lossfleet", "ceiling"} <= timings.keys()
     drawn = command("benchmarks.chart", results, chart)
     assert drawn.returncode == 0, drawn.stderr
     assert chart.read_bytes().startswith(b"\x89PNG")
