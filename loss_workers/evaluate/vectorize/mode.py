@@ -56,6 +56,11 @@ class GroupMode(TorchFunctionMode):
         with without_function_modes():
             self._leave_vmap([])
 
+    def close(self) -> None:
+        """Lets go of all that leads to the group's graph, since cycles keep a mode alive."""
+        del self._caller, self._per_sample
+        self.signal = None  # Its traceback holds the caller's frame too.
+
     def _leave_vmap(self, operands: list[Tensor]) -> None:
         """Among the `operands` may be batched tensors that TorchScript or a transform made."""
         if self._vmap.is_in_transform_of_fn():

@@ -52,17 +52,22 @@ def run_together(
             with mode:
                 result = run(views)
         except Exception as error:
-            signal = CannotVectorize(f"it raises {error!r}")
-            signal.locate(traceback.walk_tb(error.__traceback__))
-            raise mode.signal or signal from error
+            raise mode.signal or _signal_for(error) from error
         else:
             if mode.signal:
                 raise mode.signal
             result = tree_map(lambda leaf: _stack(leaf, tensors), result)
         finally:
+            mode.close()
             tensors.release()
     draws.check(lambda: run([rows[-1].clone() for rows in stacked]))
     return result, tensors.bytes
+
+
+def _signal_for(error: Exception) -> CannotVectorize:
+    signal = CannotVectorize(f"it raises {error!r}")
+    signal.locate(traceback.walk_tb(error.__traceback__))
+    return signal
 
 
 def _stack(leaf: object, tensors: GroupTensors) -> Any:

@@ -1,7 +1,10 @@
 """A group that is given up leaves nothing behind that fn would have put back."""
 
+import contextlib
+import gc
 import random
 import threading
+import weakref
 
 import pytest
 import torch
@@ -11,7 +14,7 @@ from torch import nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
-from lossfleet.loss_workers.evaluate.vectorize import Signal, mode
+from lossfleet.loss_workers.evaluate.vectorize import Signal, mode, run_together
 
 
 class Doubles(torch.autograd.Function):
@@ -132,3 +135,21 @@ def test_sinkhorn_keeps_its_gradients_when_a_group_is_too_large(inline, monkeypa
     x, y = torch.rand(16, 40, 2, requires_grad=True), torch.rand(16, 40, 2)
     got, expected = inline.loss(sinkhorn, vectorize=True)(x, y), loop(sinkhorn, x, y).mean()
     assert_close(*(torch.autograd.grad(each, x) for each in (got, expected)))
+
+
+@pytest.mark.parametrize(
+    "ending",
+    [lambda y: y, lambda y: y.numpy(force=True), lambda y: y if y[0] > 1 else -y, lambda y: 1 / 0],
+)
+def test_a_groups_graph_is_freed_without_the_cycle_collector(ending):
+    leaf = torch.tensor([[-1.0], [1.0]], requires_grad=True)
+    held_by_the_graph = weakref.ref(leaf)
+    gc.disable()
+    try:
+        with contextlib.suppress(Signal):
+            # In a worker, `seed` leads to the graph too.
+            run_together(lambda views: ending(views[0].exp()), [leaf * 1], 2, lambda _, x=leaf: x)
+        del leaf
+        assert held_by_the_graph() is None
+    finally:
+        gc.enable()
