@@ -11,7 +11,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 SHOWN = (
-    *("compiled-reservoir", "compiled-ode", "compiled-soft_dtw"),
+    *("compiled-reservoir", "compiled-ode", "compiled-crf"),
     *("uneven-sequences", "large", "demo-few"),
 )
 LABELS = {
@@ -76,7 +76,7 @@ def _panel(axes: Axes, result: dict[str, Any]) -> None:
     axes.tick_params(length=0)
     axes.spines[:].set_visible(False)
     axes.set_title(result["name"], loc="left", fontweight="bold", fontsize=11, pad=26)
-    description = textwrap.fill(result["description"], 48)
+    description = textwrap.fill(result["description"], 42)
     axes.text(0, 1.02, description, transform=axes.transAxes, fontsize=8, color=FAINT)
 
 

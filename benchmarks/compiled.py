@@ -93,7 +93,7 @@ def _both_sizes(name: str, teams: dict[str, Team], options: Options) -> Iterator
         shape = " x ".join(map(str, plain.inputs(0).pred.shape[1:]))
         yield Result(
             f"compiled-{name}" + "-16" * (share == 16),
-            f"compile=True; {share} samples a worker of {SAMPLE_MS} ms, with inputs of {shape}",
+            f"compile=True; {share} samples a worker, with inputs of {shape}",
             _figures(timings, fastest, share),
             timings,
         )

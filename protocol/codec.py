@@ -37,6 +37,7 @@ _PLAIN_NAME = re.compile(rf"[<>|][{PLAIN_KINDS}][1-9]\d*(\[([1-9]\d*)?[A-Za-z]+\
 
 _ARRAY, _SCALAR, _COMPLEX, _BIG_INT = range(4)
 _IN_HEADER, _IN_FRAMES, _IN_MEMORY = range(3)
+# The dtype's name follows, such as "<f4"; then 8 bytes a dimension; then any inline elements.
 _DESCRIPTOR = struct.Struct("<BBBQ")  # place, length of the dtype's name, dimensions, position
 # NumPy raises SystemError for a character beyond Unicode.
 _MALFORMED = (

@@ -176,7 +176,7 @@ class Drop(NamedTuple):
 
 
 class Cancel(NamedTuple):
-    """The chunk's reply is not wanted."""
+    """Trainer to node: the chunk's reply is not wanted."""
 
     id: int
 
