@@ -27,11 +27,8 @@ def perturbed_gradients(
     value is taken relative to the mean of the sample's other draws. That removes most of the
     variance, and adds no bias, since those do not depend on this draw's noise.
     """
-    call, sigma, draws = (
-        forward_pass.call,
-        forward_pass.call.options.sigma,
-        forward_pass.call.options.draws,
-    )
+    call = forward_pass.call
+    sigma, draws = call.options.sigma, call.options.draws
     scores = _scores(forward_pass, outputs, weights)
     if draws > 1:
         # First from one draw, so that equal values give exactly zero.

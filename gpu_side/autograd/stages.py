@@ -43,10 +43,8 @@ class Stage(NamedTuple):
         With `keep`, this can be repeated. Only with `create` can the new stage be derived in turn.
         """
         client, forward_pass, order = self.client, self.forward_pass, len(self.cotangents) + 1
-        call, is_stored = (
-            forward_pass.call,
-            order == 1 and forward_pass.purpose.mode is Mode.VALUE_AND_GRADIENT,
-        )
+        call = forward_pass.call
+        is_stored = order == 1 and forward_pass.purpose.mode is Mode.VALUE_AND_GRADIENT
         if is_stored and not create:
             return self, self._weigh_stored(weights[0])
         if order > 1 and call.options.source != AUTOGRAD:

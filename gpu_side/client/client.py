@@ -269,8 +269,7 @@ def _review_groups(request: Request) -> None:
 def _review_tapes(request: Request, statistics: Statistics) -> None:
     """Learns from a request that has succeeded under `compile`, and warns if that has ended."""
     call, last, exchange = request.call, request.last, request.exchange
-    omitted = request.forward_pass.skipped if request.forward_pass else ()
-    samples = call.count - len(request.skipped) - len(omitted)
+    samples = call.count - len(request.skipped) - len(request.omitted)
     if exchange.plan.request.compile:
         found = last.compiling.after(call.plan, samples, exchange.results.not_replayed)
         last.compiling, cause = found, found.cause

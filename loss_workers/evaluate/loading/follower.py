@@ -118,9 +118,7 @@ class Follower:
         try:
             with self.keeping(pickled), quiet:
                 yield
-            # Users paste these names into their programs, and our modules' names are not public.
-            is_ours = module.partition(".")[0] == __name__.partition(".")[0]
-            if time.thread_time() - began > _SLOW_IMPORT_SECONDS and not is_ours:
+            if time.thread_time() - began > _SLOW_IMPORT_SECONDS:
                 self.slow_imports.append(module)
         finally:
             self._importing = False
