@@ -252,9 +252,10 @@ class Scheduler:
         """A node too slow to be given a share gets one unit, at growing intervals."""
         for node, share in shares(request, self.nodes, now).items():
             speed = request.speeds.setdefault(node, Speed())
-            speed.passed_over, speed.interval = (
-                (0, 2) if share else (speed.passed_over + 1, speed.interval)
-            )
+            if share:
+                speed.passed_over, speed.interval = 0, 2
+            else:
+                speed.passed_over += 1
             if speed.passed_over > speed.interval and request.queued and self.nodes[node].has_room:
                 speed.passed_over, speed.interval = 0, 4 * speed.interval
                 self._send(request, node, *request.take(1), now).probe = True

@@ -32,9 +32,8 @@ class KeptGroup(NamedTuple):
 class KeptGraphs:
     """The graphs of one call. Any may be forgotten: backward then runs its samples again."""
 
-    samples: dict[int, KeptForward] = field(
-        default_factory=dict
-    )  # by unit, of those that ran alone
+    # The graphs of the samples that ran alone, by unit.
+    samples: dict[int, KeptForward] = field(default_factory=dict)
     groups: dict[int, KeptGroup] = field(default_factory=dict)  # under each of its units
     program: Program | None = None  # whose objects and tensors they refer to
 

@@ -31,9 +31,8 @@ class Deaths:
     crashes: Counter[int] = field(default_factory=Counter)  # by unit
     # By the group's start, so that workers that were loading side by side count as one attempt.
     load_crashes: Counter[int] = field(default_factory=Counter)
-    chance_losses: Counter[int] = field(
-        default_factory=Counter
-    )  # by unit, through no fault of its own
+    # By unit, how often it has been lost through no fault of its own.
+    chance_losses: Counter[int] = field(default_factory=Counter)
     # By their starts: blocks whose samples were lost together, and those that now run one by one.
     blocks_lost: set[int] = field(default_factory=set)
     blocks_to_run_apart: set[int] = field(default_factory=set)

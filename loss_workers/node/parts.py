@@ -36,9 +36,8 @@ class StoredPart:
     block: Block
     released: list[int]  # its trainer's list, which gets its id when it is free
     holders: set[int] = field(default_factory=set)  # the workers that may have mapped it
-    kept: dict[int, ForwardChunk] = field(
-        default_factory=dict
-    )  # by id, if graphs are filed under it
+    # If graphs are filed under this part, their forward chunks, by id.
+    kept: dict[int, ForwardChunk] = field(default_factory=dict)
 
 
 @dataclass(eq=False, slots=True)

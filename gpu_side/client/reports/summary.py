@@ -21,10 +21,14 @@ class Period:
     packing: float = 0.0  # in taking calls apart, and in assembling their results
     has_plain_autograd: bool = False  # a call could have had `compile` or `vectorize`
     spread: int = 0  # units beyond one a sample, as an estimator's evaluations are
-    not_replayed: Counter[str] = field(
-        default_factory=Counter
-    )  # samples under `compile`, by reason
+    # Samples under `compile` that were not replayed, by reason.
+    not_replayed: Counter[str] = field(default_factory=Counter)
     refusal: str = ""  # the last cause of a sample that can have no tape
+
+    @property
+    def awaited_a_tape(self) -> int:
+        """How many samples ran as they are because their tape was yet to be recorded."""
+        return self.not_replayed[NEW] + self.not_replayed[WAITING]
 
 
 def summarize(period: Period, counts: dict[str, float], workers: int, nodes: int) -> str:
@@ -37,7 +41,6 @@ def summarize(period: Period, counts: dict[str, float], workers: int, nodes: int
         waiting, packing = compute, max(0.0, packing - compute)
     busy = compute / max(1, workers)
     own = max(0.0, elapsed - waiting - packing)
-    awaiting = period.not_replayed[WAITING] + period.not_replayed[NEW]
     if packing > max(waiting, own):
         limit = "taking the inputs apart and copying them, in the trainer"
         change = "pass constants through fleet.share, and one tensor in place of many small ones"
@@ -46,7 +49,7 @@ def summarize(period: Period, counts: dict[str, float], workers: int, nodes: int
         change = "speed up the trainer; more workers would gain little"
     elif not workers:
         limit, change = "the samples, which run in the trainer", "use workers: lossfleet.Fleet()"
-    elif _REPLAYS_A_SAMPLE * awaiting > counts["replayed"]:
+    elif _REPLAYS_A_SAMPLE * period.awaited_a_tape > counts["replayed"]:
         limit = "the samples that ran before their tapes were recorded"
         change = "nothing yet; if that lasts, pass what changes as tensors, in a few shapes"
     elif busy > 0.7 * waiting:
@@ -93,7 +96,7 @@ def _tapes(period: Period, replayed: float) -> str:
     if not (replayed or others):
         return ""
     reasons = {
-        "awaited a recording": others[NEW] + others[WAITING],
+        "awaited a recording": period.awaited_a_tape,
         "ran to test a tape": others[COMPARED],
         "ran faster without a tape": others[SLOWER],
         f"can have no tape: {period.refusal}": others[REFUSED],
