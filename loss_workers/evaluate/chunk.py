@@ -36,6 +36,7 @@ class OpenChunk:
         self.first_sample = 0
         self.rows: dict[str, Array] = {}
         self.records: dict[int, Records] = {}  # by order; 0 has the call's own inputs
+        self.weights: list[int] = []  # the shared tensors' parts; other contents have other ids
         self._bundles: list[int] = []
         self._graphs_part = 0  # if the call keeps graphs, the part that they are filed under
 
@@ -49,6 +50,7 @@ class OpenChunk:
         """Takes another chunk's inputs. It runs none of the user's code; `load` does."""
         self.seed, self.offset = body.seed, body.offset
         self._graphs_part, self._bundles = body.graphs, body.bundles
+        self.weights = body.bundles[: self.plan.bundle_edges[1]]
         pieces, memory, inputs = self.request.pieces, self._memory, manifest.inputs
         self.first_sample = manifest.start // pieces
         count = (manifest.stop - 1) // pieces + 1 - self.first_sample
@@ -69,7 +71,7 @@ class OpenChunk:
             session.take_back_loans()
         for handle in call.handles:
             session.handle(handle)
-        values.bind(self._bundles[: self.plan.bundle_edges[1]])
+        values.bind(self.weights)
         if values.loaded is None:
             values.load(call)
         elif self.plan.container_keywords:

@@ -113,11 +113,11 @@ class KeyFolder:
         Path(self._path, f"{name}.{_COMPARED}0").touch()
         _trim(self._root, self._path)
 
-    def count_comparison(self, name: str, before: int) -> bool:
-        """Returns False if another worker has counted that one already."""
+    def count_comparison(self, name: str, before: int, after: int) -> bool:
+        """Raises the tape's count. Returns False if another worker has done so first."""
         marker = os.path.join(self._path, f"{name}.{_COMPARED}")
         try:
-            os.rename(f"{marker}{before}", f"{marker}{before + 1}")
+            os.rename(f"{marker}{before}", f"{marker}{after}")
         except OSError:
             return False
         return True

@@ -13,8 +13,9 @@ RECORDING_COST = 32
 # A tape replays for this many times a plain run's seconds before it is compared with one again.
 _FIRST_INTERVAL = 20
 _MOST_DOUBLINGS = 5
-# A new tape is held against another sample, and then against one of a later call.
-FIRST_COMPARISONS = 2
+# A new tape is held against another sample, one of a later call, and one with other weights. Each
+# number is the count of comparisons that the tape has after that.
+_OTHER_SAMPLE, _LATER_CALL, _OTHER_WEIGHTS = 1, 2, 3
 _FIRST_BRANCHES = 4  # tapes of one key, before any has shown its worth
 _MOST_BRANCHES = 32
 _MOST_REFUSALS = 3  # a refusal may come from a rare branch
@@ -39,7 +40,7 @@ class Branch:
 
     @property
     def is_due_for_comparison(self) -> bool:
-        doublings = max(0, self.comparisons - FIRST_COMPARISONS)
+        doublings = max(0, self.comparisons - _OTHER_WEIGHTS)
         interval = _FIRST_INTERVAL << min(doublings, _MOST_DOUBLINGS)
         return self.seconds >= interval * self.layout.plain_seconds
 
@@ -48,13 +49,17 @@ class Branch:
         """Whether it has paid for its recording and then fallen out of use."""
         return min(self.served, self.misses) >= RECORDING_COST
 
-    def is_unproven(self, seed: int) -> bool:
-        """Whether a sample of the call with that seed must be compared before any is replayed.
+    def comparisons_needed(self, seed: int, weights: list[int]) -> int:
+        """The count that the tape must reach before it replays in a call with those.
 
-        Only a later call can show a constant that has come, unseen, from this step's weights.
+        Only other weights can show a constant that has come, unseen, from the recorded ones. The
+        next call may not have them yet, as when gradients accumulate.
         """
-        is_later_call = seed != self.layout.recorded_seed
-        return self.comparisons < (FIRST_COMPARISONS if is_later_call else 1)
+        if not self.comparisons:
+            return _OTHER_SAMPLE
+        if weights != self.layout.recorded_weights:
+            return _OTHER_WEIGHTS
+        return _OTHER_SAMPLE if seed == self.layout.recorded_seed else _LATER_CALL
 
     def note_served(self, chunk: int) -> None:
         self.served += 1

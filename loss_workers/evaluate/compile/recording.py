@@ -200,6 +200,7 @@ class Recording:
         layout = layout._replace(
             recorded_sample=sample.index,
             recorded_seed=sample.seed,
+            recorded_weights=self._chunk.weights,
             recorded_inputs=keys.hash_of(b"", inputs),
             replay_seconds=min(seconds),
         )

@@ -47,6 +47,7 @@ class Layout(NamedTuple):
     fields: dict[str, Any]
     recorded_sample: int = 0  # its index
     recorded_seed: int = 0  # that of its call
+    recorded_weights: Sequence[int] = ()  # as `OpenChunk.weights`
     recorded_inputs: bytes = b""  # their hash
     plain_seconds: float = 0.0  # of a sample that runs as it is
     replay_seconds: float = 0.0

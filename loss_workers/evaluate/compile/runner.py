@@ -138,18 +138,19 @@ class Compiler:
 
     def _takes_comparison(self, known: KnownKey, replay: _Replay, seed: int) -> bool:
         """A comparison holds up its step, so only one worker of a node makes each later one."""
-        branch = replay.branch
-        if branch.is_unproven(seed):
+        branch, weights = replay.branch, self._chunk.weights
+        if branch.comparisons < branch.comparisons_needed(seed, weights):
             self._known.refresh(known)
         if not branch.comparisons:
             # The recorded inputs have been compared already, and would earn the tape no trust.
             return keys.hash_of(b"", replay.inputs) != branch.layout.recorded_inputs
-        if branch.is_unproven(seed):
+        if branch.comparisons < branch.comparisons_needed(seed, weights):
             return True
         if not branch.is_due_for_comparison:
             return False
         branch.seconds = 0.0
-        return known.folder.count_comparison(branch.name, branch.comparisons)
+        count = branch.comparisons
+        return known.folder.count_comparison(branch.name, count, count + 1)
 
     def _compare(
         self, known: KnownKey, replay: _Replay, sample: Sample, cotangents: Cotangents
@@ -163,10 +164,12 @@ class Compiler:
             if not is_not_finite:
                 self._drop_as_wrong(known, f"that only the plain run raised {type(error).__name__}")
             raise
+        branch = replay.branch
+        needed = branch.comparisons_needed(sample.seed, self._chunk.weights)
         if what := difference(replay.result, plain, self._is_loss):
             self._drop_as_wrong(known, what)
-        elif replay.branch.is_unproven(sample.seed):
-            known.folder.count_comparison(replay.branch.name, replay.branch.comparisons)
+        elif branch.comparisons < needed:
+            known.folder.count_comparison(branch.name, branch.comparisons, needed)
         self._known.refresh(known)
         self._steps.finish(sample, plain.output, plain.gradients)
         self._not_replayed[COMPARED] += 1

@@ -13,6 +13,8 @@ import torch
 from plain import assert_same, loop
 from tapes import BATCH, against_loop, batch, note_run, recurrence, replayed_in, runs, warm
 
+import lossfleet
+
 
 def only_warning(fleet, step, steps=8):
     """The text of the one warning in that many steps, of which none may replay a sample."""
@@ -145,6 +147,25 @@ def test_a_number_that_is_cached_from_each_steps_weights_is_never_stale(fleet):
             assert_same(criterion(x, target, gain=gain), plain, [x])
             if caught:
                 break
+
+
+@pytest.mark.parametrize(("calls_a_step", "reseeds"), [(1, True), (4, False)])
+def test_a_cached_number_is_not_stale_after_reseeding_or_accumulating(calls_a_step, reseeds):
+    def fn(x, target, gain):
+        if not hasattr(gain, "largest"):
+            gain.largest = float(gain.max())
+        return recurrence(x, target, gain.largest)
+
+    # The samples are long, so that no routine comparison is due in these few calls.
+    batches, gains = [batch(steps=60) for _ in range(8)], torch.rand(8, 3)
+    with lossfleet.Fleet(0) as fleet, pytest.warns(UserWarning, match="a replay differed"):
+        criterion = fleet.loss(fn, compile=True)
+        for call, (x, target) in enumerate(batches):
+            gain = gains[call // calls_a_step]
+            if reseeds:
+                torch.manual_seed(0)
+            plain = loop(recurrence, x, target, gain=float(gain.max())).mean()
+            assert_same(criterion(x, target, gain=gain), plain, [x])
 
 
 def test_a_tape_that_fits_only_its_own_sample_is_never_trusted(inline):
