@@ -125,7 +125,7 @@ class Program:
     def _state_of(self, made: list[Any], lifted: set[int]) -> InitialState:
         """Where fn may cache. A library's other objects are left alone: numba's hold its code."""
         own = set(self.scope.mirrors.classes.values())
-        containers: list[Any] = []
+        containers: list[Any] = [vars(slot.value) for slot in self.slots.values() if slot.is_tensor]
         variables: list[tuple[object, str]] = []
         namespaces: list[tuple[ModuleType | type, dict[str, Any]]] = [*self.scope.globals]
         for value in made:

@@ -96,10 +96,14 @@ class Values:
         self.loaded = Loaded(fn, vjp, keywords, programs, slots, leaves, watch, session.graphs)
 
     def drop_caches(self) -> None:
-        """Puts fn's objects back as they were loaded."""
-        if self.program.initial_state.restore():
+        """Puts fn's objects, and the shared tensors' attributes, back as they were loaded."""
+        # A tensor outside the program arrives with no attributes.
+        attributes = [vars(slot.value) for slot in self._own_slots.values() if slot.is_tensor]
+        if self.program.initial_state.restore() or any(attributes):
             # A custom backward may read what its forward has left there.
             self._session.graphs.forget(self.program)
+        for each in attributes:
+            each.clear()
 
     def unbind(self) -> None:
         self.program, self._bundles, self.loaded = Program(self._session.mirrors), None, None

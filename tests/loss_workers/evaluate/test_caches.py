@@ -99,6 +99,34 @@ def test_a_cache_follows_keywords_and_shapes(fleet, place, kind):
         assert_same(call(x, rate=given).mean(), plain, [x, rate])
 
 
+def caches_on_a_parameter(x, model):
+    if not hasattr(model.weight, "largest"):
+        model.weight.largest = model.weight.max().item()
+    return model(x).sum() * model.weight.largest
+
+
+@pytest.mark.parametrize("vectorize", [False, True])
+def test_a_cache_on_a_parameter_follows_the_weights(fleet, vectorize):
+    criterion = fleet.loss(caches_on_a_parameter, vectorize=vectorize)
+    for _ in range(4):
+        model, x = nn.Linear(3, 1).double(), leaf(8, 3)
+        plain = model(x).mean() * model.weight.max().item()
+        assert_same(criterion(x, model=model), plain, [x, model.weight])
+
+
+def test_a_cache_on_a_tensor_goes_when_a_sample_fails(inline):
+    def fn(fails, weight):
+        weight.runs = getattr(weight, "runs", 0) + 1
+        if fails:
+            raise ValueError
+        return weight.runs
+
+    task, weight = inline.task(fn), torch.ones(3)
+    with pytest.raises(SampleError):
+        task([True], weight=weight)
+    assert task([False], weight=weight) == [1]
+
+
 def test_a_cache_follows_the_settings(fleet):
     cache = {}
     task = fleet.task(lambda _: cache.setdefault("one", torch.ones(1)).element_size())

@@ -1,5 +1,6 @@
 """What can have no tape runs as it is, and one warning says why."""
 
+import functools
 import multiprocessing
 import os
 import re
@@ -132,13 +133,35 @@ def test_a_tape_that_disagrees_is_dropped(inline, monkeypatch):
         torch.testing.assert_close(evaluate(*samples), loop(fn, *samples).mean().detach())
 
 
-def test_a_number_that_is_cached_from_each_steps_weights_is_never_stale(fleet):
+def test_a_number_that_is_cached_on_a_tensor_follows_it_after_a_frozen_phase(inline):
     def fn(x, target, gain):
         if not hasattr(gain, "largest"):
             gain.largest = float(gain.max())
-        return recurrence(x, target, gain.largest)
+        return recurrence(x, target, gain.largest) + gain.sum()
 
-    criterion = fleet.loss(fn, compile=True)
+    def step(gain):
+        x, target = batch(steps=60)
+        plain = loop(recurrence, x, target, gain=float(gain.max())).mean() + gain.sum()
+        assert_same(criterion(x, target, gain=gain), plain, [x])
+
+    criterion = inline.loss(fn, compile=True)
+    warm(inline, lambda: step(torch.tensor([0.5, 0.1])))
+    # Other weights, with the same largest one, earn the tape its trust.
+    warm(inline, lambda: step(torch.tensor([0.5, 0.2])))
+    step(torch.tensor([0.9, 0.2]))
+
+
+@functools.cache
+def largest(gain):
+    return float(gain.max())
+
+
+def remembers_its_gain(x, target, gain):
+    return recurrence(x, target, largest(gain))
+
+
+def test_a_number_that_is_cached_from_each_steps_weights_is_never_stale(fleet):
+    criterion = fleet.loss(remembers_its_gain, compile=True)
     with pytest.warns(UserWarning, match="a replay differed") as caught:
         for _ in range(12):
             x, target = batch()
@@ -151,15 +174,10 @@ def test_a_number_that_is_cached_from_each_steps_weights_is_never_stale(fleet):
 
 @pytest.mark.parametrize(("calls_a_step", "reseeds"), [(1, True), (4, False)])
 def test_a_cached_number_is_not_stale_after_reseeding_or_accumulating(calls_a_step, reseeds):
-    def fn(x, target, gain):
-        if not hasattr(gain, "largest"):
-            gain.largest = float(gain.max())
-        return recurrence(x, target, gain.largest)
-
     # The samples are long, so that no routine comparison is due in these few calls.
     batches, gains = [batch(steps=60) for _ in range(8)], torch.rand(8, 3)
     with lossfleet.Fleet(0) as fleet, pytest.warns(UserWarning, match="a replay differed"):
-        criterion = fleet.loss(fn, compile=True)
+        criterion = fleet.loss(remembers_its_gain, compile=True)
         for call, (x, target) in enumerate(batches):
             gain = gains[call // calls_a_step]
             if reseeds:
