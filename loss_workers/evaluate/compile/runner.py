@@ -45,6 +45,7 @@ class _Replay(NamedTuple):
     branch: Branch
     inputs: list[Array]
     result: Result
+    seconds: float
 
 
 class Compiler:
@@ -119,8 +120,9 @@ class Compiler:
             arrays = branch.replayer.run(inputs)
             if not isinstance(arrays, Obstacle):
                 branch.note_served(self._known.chunk)
-                branch.seconds += perf_counter() - began
-                return _Replay(branch, inputs, branch.layout.result(arrays, self._is_loss))
+                seconds = perf_counter() - began
+                branch.seconds += seconds
+                return _Replay(branch, inputs, branch.layout.result(arrays, self._is_loss), seconds)
         assert not isinstance(arrays, list)
         return arrays
 
@@ -157,6 +159,7 @@ class Compiler:
     ) -> None:
         """The plain run's result is the one that counts."""
         self._chunk.graphs.samples.pop(sample.unit, None)
+        began = perf_counter()
         try:
             plain = run_plainly(self._steps, sample, cotangents)
         except Exception as error:
@@ -164,10 +167,13 @@ class Compiler:
             if not is_not_finite:
                 self._drop_as_wrong(known, f"that only the plain run raised {type(error).__name__}")
             raise
-        branch = replay.branch
+        branch, plain_seconds = replay.branch, perf_counter() - began
         needed = branch.comparisons_needed(sample.seed, self._chunk.weights)
         if what := difference(replay.result, plain, self._is_loss):
             self._drop_as_wrong(known, what)
+        elif plain_seconds < min(replay.seconds, branch.layout.replay_seconds):
+            # The machine may have stalled in the recording's plain runs, or in this one replay.
+            known.drop(_IS_SLOWER)
         elif branch.comparisons < needed:
             known.folder.count_comparison(branch.name, branch.comparisons, needed)
         self._known.refresh(known)

@@ -4,6 +4,7 @@ import functools
 import multiprocessing
 import os
 import re
+import time
 import warnings
 from multiprocessing import shared_memory
 
@@ -15,6 +16,8 @@ from plain import assert_same, loop
 from tapes import BATCH, against_loop, batch, note_run, recurrence, replayed_in, runs, warm
 
 import lossfleet
+from lossfleet.loss_workers.evaluate.compile import recording
+from lossfleet.loss_workers.tape import Replayer
 
 
 def only_warning(fleet, step, steps=8):
@@ -184,6 +187,24 @@ def test_a_cached_number_is_not_stale_after_reseeding_or_accumulating(calls_a_st
                 torch.manual_seed(0)
             plain = loop(recurrence, x, target, gain=float(gain.max())).mean()
             assert_same(criterion(x, target, gain=gain), plain, [x])
+
+
+def delayed(function, seconds):
+    return lambda *arguments: time.sleep(seconds) or function(*arguments)
+
+
+@pytest.mark.parametrize("stall_while_recording", [0, 0.3])
+def test_a_slower_tape_is_dropped(monkeypatch, stall_while_recording):
+    monkeypatch.setattr(Replayer, "run", delayed(Replayer.run, 0.1))
+    monkeypatch.setattr(
+        recording, "run_plainly", delayed(recording.run_plainly, stall_while_recording)
+    )
+    with lossfleet.Fleet(0) as fleet:
+        criterion = fleet.loss(recurrence, compile=True)
+        for _ in range(3):
+            against_loop(criterion, recurrence, *batch())
+        assert replayed_in(fleet, lambda: against_loop(criterion, recurrence, *batch())) == 0
+        assert "ran faster without a tape" in fleet.summary()
 
 
 def test_a_tape_that_fits_only_its_own_sample_is_never_trusted(inline):
